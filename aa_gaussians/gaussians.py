@@ -1,0 +1,103 @@
+"""A scene of 3D Gaussians."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from aa_gaussians.method import SMOOTHING_VARIANCE, Method
+
+SH_C0 = 0.28209479177387814
+"""The constant SH basis function: colour = SH_C0 * sh[:, 0] + 0.5."""
+
+_ROW_SHAPES: dict[str, list[tuple[int, ...]]] = {
+    "means": [(3,)],
+    "quats": [(4,)],
+    "scales": [(3,)],
+    "opacities": [()],
+    "sh": [(1, 3), (4, 3), (9, 3), (16, 3)],
+    "sampling_rates": [()],
+    "lowest_rates": [()],
+}
+_OPTIONAL = ("sampling_rates", "lowest_rates")
+
+
+@dataclass(eq=False)
+class Gaussians:
+    """Activated values, before any filter: float32 tensors on one device."""
+
+    means: Tensor  # [N, 3]
+    quats: Tensor  # [N, 4], wxyz, of any length
+    scales: Tensor  # [N, 3], standard deviations
+    opacities: Tensor  # [N]
+    sh: Tensor  # [N, K, 3], K = (degree + 1)^2
+    sampling_rates: Tensor | None = None  # [N], most pixels per unit length in a training view
+    lowest_rates: Tensor | None = None  # [N], the fewest
+    method: Method | None = None  # how the scene was trained, where that is known
+
+    @staticmethod
+    def load(path: str | Path) -> Gaussians:
+        """Read a splat file into float32 CPU tensors, in the file's own axes."""
+        from aa_gaussians.formats import load  # formats builds on this module
+
+        return load(Path(path))
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    def __getitem__(self, rows: Tensor | slice) -> Gaussians:
+        return self.map(lambda tensor: tensor[rows])
+
+    @property
+    def sh_degree(self) -> int:
+        return math.isqrt(self.sh.shape[1]) - 1
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every per-Gaussian tensor that is present, by field name."""
+        return {name: value for name in _ROW_SHAPES if (value := getattr(self, name)) is not None}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Gaussians:
+        """The scene with `function` applied to each per-Gaussian tensor."""
+        mapped = {name: function(tensor) for name, tensor in self.tensors().items()}
+        return Gaussians(**mapped, method=self.method)
+
+    def to(self, device: str | torch.device) -> Gaussians:
+        return self.map(lambda tensor: tensor.to(device))
+
+    def baked(self) -> Gaussians:
+        """The scene with the 3D smoothing filter folded into its scales and opacities."""
+        if self.sampling_rates is None:
+            return self
+        added = SMOOTHING_VARIANCE / self.sampling_rates[:, None].square()
+        scales = (self.scales.square() + added).sqrt()
+        opacities = self.opacities * (self.scales / scales).nan_to_num(1.0).prod(dim=1)
+        return replace(
+            self, scales=scales, opacities=opacities, sampling_rates=None, lowest_rates=None
+        )
+
+    def validate(self) -> None:
+        """Raise an error that names the first field of a wrong type, shape or device."""
+        for name, shapes in _ROW_SHAPES.items():
+            tensor = getattr(self, name)
+            if tensor is None and name in _OPTIONAL:
+                continue
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"scene.{name} must be a tensor, not {type(tensor).__name__}")
+            if tensor.dtype != torch.float32:
+                raise TypeError(f"scene.{name} must be float32, not {tensor.dtype}")
+            if tensor.ndim == 0 or tensor.shape[1:] not in shapes:
+                wanted = " or ".join(str(["N", *shape]).replace("'", "") for shape in shapes)
+                raise ValueError(f"scene.{name} must be {wanted}, not {list(tensor.shape)}")
+            if len(tensor) != len(self):
+                raise ValueError(f"scene.{name} has {len(tensor)} rows, scene.means {len(self)}")
+            if tensor.device.type not in ("cpu", "cuda"):
+                raise ValueError(f"scene.{name} is on {tensor.device}; use cpu or cuda")
+            if tensor.device != self.means.device:
+                raise ValueError(
+                    f"scene.{name} is on {tensor.device}, scene.means on {self.means.device}"
+                )
