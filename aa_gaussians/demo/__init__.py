@@ -1,0 +1,1 @@
+"""The demo: a ray-traced scene, and a short run that shows what anti-aliasing does."""

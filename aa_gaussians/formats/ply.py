@@ -1,0 +1,188 @@
+"""The Gaussian-splat PLY: log scales, logit opacities, and SH one colour channel at a time."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from plyfile import PlyData, PlyElement
+from scipy.special import expit
+
+from aa_gaussians.formats.common import (
+    check_count,
+    gaussians_from,
+    method_comments,
+    method_from_comments,
+)
+from aa_gaussians.formats.compressed_ply import unpack_compressed
+from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.method import SMOOTHING_VARIANCE, Method
+
+_MAX_HEADER = 1 << 18
+_ELEMENT_LINE = re.compile(r"^([ \t]*element\s+\S+\s+)(\S+)", re.MULTILINE)
+_CACHED_ROWS = 4096
+"""Columns are gathered this many rows at a time, so that each row is fetched from memory once."""
+
+_MEANS = ["x", "y", "z"]
+_COLOURS = [f"f_dc_{i}" for i in range(3)]
+_SCALES = [f"scale_{i}" for i in range(3)]
+_QUATS = [f"rot_{i}" for i in range(4)]
+_FILTER_TIMES_RATE = math.sqrt(SMOOTHING_VARIANCE)
+"""Mip-Splatting's filter_3D column is this over the sampling rate."""
+_NO_FILTER = 1e-15
+"""Stands in for a filter_3D of zero, whose sampling rate would be infinite."""
+
+
+def read_ply(path: Path) -> Gaussians:
+    """Properties may come in any order and type; those that mean nothing here are ignored."""
+    with path.open("rb") as stream:
+        header, counts = _read_header(stream)
+        if "vertex" not in header:
+            raise ValueError("it has no vertex element")
+        check_count(counts["vertex"])
+        method = method_from_comments(
+            [*header.comments, *(line for element in header for line in element.comments)]
+        )
+        names = {prop.name for prop in header["vertex"].properties}
+        if "packed_position" in names:
+            return unpack_compressed(_read_tables(stream, header, counts, None), method)
+        opacity = "opacity_linear" if "opacity_linear" in names else "opacity"
+        wanted = [*_MEANS, *_COLOURS, opacity, *_SCALES, *_QUATS]
+        if missing := [name for name in wanted if name not in names]:
+            raise ValueError(
+                "it is a point cloud or mesh, not a Gaussian splat: its vertices have no "
+                + ", ".join(missing)
+            )
+        return _activate(_read_tables(stream, header, counts, "vertex")["vertex"], opacity, method)
+
+
+def write_ply(scene: Gaussians, stream: BinaryIO, comments: Sequence[str] = ()) -> None:
+    """Inria's layout, then filter_3D and lowest_rate if the scene has sampling rates."""
+    tiny = torch.finfo(torch.float32)
+    rest = 3 * (scene.sh.shape[1] - 1)
+    names = [*_MEANS, "nx", "ny", "nz", *_COLOURS, *(f"f_rest_{i}" for i in range(rest))]
+    names += ["opacity", *_SCALES, *_QUATS]
+    last = [
+        scene.opacities.clamp(tiny.tiny, 1 - tiny.eps).logit()[:, None],
+        scene.scales.abs().clamp_min(tiny.tiny).log(),
+        scene.quats,
+    ]
+    if scene.sampling_rates is not None:
+        names.append("filter_3D")
+        last.append(_FILTER_TIMES_RATE / scene.sampling_rates[:, None].clamp_min(_NO_FILTER))
+    if scene.lowest_rates is not None:
+        names.append("lowest_rate")
+        last.append(scene.lowest_rates[:, None])
+
+    # The header comes from a stand-in of the right length, so that no whole table is ever built.
+    rows = np.broadcast_to(np.zeros(1, [(name, "<f4") for name in names]), len(scene))
+    header = PlyData(
+        [PlyElement.describe(rows, "vertex")],
+        byte_order="<",
+        comments=[*method_comments(scene.method), *comments],
+    ).header
+    stream.write(f"{header}\n".encode("ascii"))
+    for start in range(0, len(scene), _CACHED_ROWS):
+        part = slice(start, start + _CACHED_ROWS)
+        means, sh = scene.means[part], scene.sh[part]
+        columns = [means, torch.zeros_like(means), sh[:, 0], sh[:, 1:].mT.flatten(1)]
+        stream.write(torch.cat(columns + [column[part] for column in last], dim=1).numpy().data)
+
+
+def _read_header(stream: BinaryIO) -> tuple[PlyData, dict[str, int]]:
+    """The header with no rows, and the row counts it claims. Leaves the stream at the body."""
+    start = stream.read(_MAX_HEADER)
+    end = re.search(rb"\nend_header\r?\n", start)
+    if end is None:
+        raise ValueError("it is truncated or damaged: the header has no end_header line")
+    stream.seek(end.end())
+    lines = start[: end.end()].decode("ascii", "ignore").replace("\r\n", "\n")
+    # plyfile allocates whatever a header claims, so it is shown counts of zero.
+    header = PlyData.read(io.BytesIO(_ELEMENT_LINE.sub(r"\g<1>0", lines).encode()), mmap=False)
+    claimed = [int(count) for _, count in _ELEMENT_LINE.findall(lines)]
+    if any(count < 0 for count in claimed):
+        raise ValueError("its header gives a negative element count")
+    return header, {element.name: n for element, n in zip(header, claimed, strict=True)}
+
+
+def _read_tables(
+    stream: BinaryIO, header: PlyData, counts: dict[str, int], last: str | None
+) -> dict[str, np.ndarray]:
+    """Each element's rows, up to and including the element named `last`."""
+    tables = {}
+    position, size = stream.tell(), stream.seek(0, io.SEEK_END)
+    stream.seek(position)
+    for element in header:
+        dtype, count = np.dtype(element.dtype(header.byte_order)), counts[element.name]
+        truncated = f"it is truncated: the header claims {count:,} {element.name} rows, but"
+        if count == 0 or dtype.itemsize == 0:
+            table = np.empty(0, dtype)
+        elif dtype.hasobject:
+            raise ValueError(f"its {element.name} element has list properties, as a mesh has")
+        elif header.text:
+            if count * len(dtype) > size:
+                raise ValueError(f"{truncated} the file has only {size:,} bytes")
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")  # about an empty body, reported below
+                    table = np.loadtxt(stream, dtype, max_rows=count, ndmin=1)
+            except ValueError as error:
+                raise ValueError(f"it is truncated or damaged: {error}") from error
+            if len(table) < count:
+                raise ValueError(f"{truncated} the file holds {len(table):,}")
+        else:
+            if (room := (size - position) // dtype.itemsize) < count:
+                raise ValueError(f"{truncated} the file holds {room:,}")
+            table = np.asarray(np.memmap(stream, dtype, "r", position, count))
+            position += table.nbytes
+        tables[element.name] = table
+        if element.name == last:
+            break
+    return tables
+
+
+def _gather(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    gathered = np.empty((len(table), len(names)), np.float32)
+    columns = [table[name] for name in names]
+    for start in range(0, len(table), _CACHED_ROWS):
+        part = slice(start, start + _CACHED_ROWS)
+        for index, column in enumerate(columns):
+            gathered[part, index] = column[part]
+    return gathered
+
+
+def _activate(table: np.ndarray, opacity: str, method: Method | None) -> Gaussians:
+    names = table.dtype.names or ()
+    found = {name for name in names if name.startswith("f_rest_")}
+    rest = len(found) // 3
+    if len(found) not in (0, 9, 24, 45) or found != {f"f_rest_{i}" for i in range(len(found))}:
+        raise ValueError(
+            f"it has {len(found)} f_rest properties; SH degrees 0 to 3 have 0, 9, 24 or 45, "
+            "numbered from 0"
+        )
+    sh = _COLOURS + [f"f_rest_{c * rest + k}" for k in range(rest) for c in range(3)]
+    opacities = _gather(table, [opacity])[:, 0]
+    rates = {}
+    if "filter_3D" in names:
+        widths = _gather(table, ["filter_3D"])[:, 0]
+        widths[np.isinf(widths)] = np.nan  # would pass as a rate of zero
+        rates["sampling_rates"] = _FILTER_TIMES_RATE / np.maximum(np.abs(widths), _NO_FILTER)
+        method = method or Method("mip")
+    if "lowest_rate" in names:
+        rates["lowest_rates"] = _gather(table, ["lowest_rate"])[:, 0]
+    return gaussians_from(
+        method,
+        means=_gather(table, _MEANS),
+        quats=_gather(table, _QUATS),
+        scales=np.exp(_gather(table, _SCALES)),
+        opacities=expit(opacities) if opacity == "opacity" else opacities.clip(0, 1),
+        sh=_gather(table, sh).reshape(-1, rest + 1, 3),
+        **rates,
+    )
