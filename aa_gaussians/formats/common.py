@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -72,6 +74,24 @@ def method_from_comments(comments: Sequence[str]) -> Method | None:
         elif comment.lower() in _PLAIN:
             marked = Method("classic")
     return marked
+
+
+def up_comments(up: Sequence[float]) -> list[str]:
+    """Header lines for the unit vector that points up: nerfstudio's if it is +z, and ours."""
+    stock = ["Vertical Axis: z"] if up[2] > 0.99 else []
+    return [*stock, "aa-gaussians up " + " ".join(f"{value:.6f}" for value in up)]
+
+
+def recorded_up(path: Path) -> np.ndarray | None:
+    """Which way is up, if a PLY's or an SPZ's header says."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as stream:
+        start = stream.read(4096)
+    if found := re.search(rb"aa-gaussians up" + rb" (-?[01]\.\d{6})" * 3, start):
+        up = np.array([float(value) for value in found.groups()])
+        return up / np.linalg.norm(up) if up.any() else None
+    return np.array([0.0, 0.0, 1.0]) if b"comment Vertical Axis: z" in start else None
 
 
 def with_largest(three: np.ndarray, index: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ from aa_gaussians.formats.common import (
     method_from_comments,
 )
 from aa_gaussians.formats.compressed_ply import unpack_compressed
-from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.gaussians import SH_C0, Gaussians
 from aa_gaussians.method import SMOOTHING_VARIANCE, Method
 
 _MAX_HEADER = 1 << 18
@@ -32,6 +32,7 @@ _CACHED_ROWS = 4096
 
 _MEANS = ["x", "y", "z"]
 _COLOURS = [f"f_dc_{i}" for i in range(3)]
+_RGB = ["red", "green", "blue"]
 _SCALES = [f"scale_{i}" for i in range(3)]
 _QUATS = [f"rot_{i}" for i in range(4)]
 _FILTER_TIMES_RATE = math.sqrt(SMOOTHING_VARIANCE)
@@ -54,46 +55,57 @@ def read_ply(path: Path) -> Gaussians:
         if "packed_position" in names:
             return unpack_compressed(_read_tables(stream, header, counts, None), method)
         opacity = "opacity_linear" if "opacity_linear" in names else "opacity"
-        wanted = [*_MEANS, *_COLOURS, opacity, *_SCALES, *_QUATS]
+        colours = _RGB if "red" in names and "f_dc_0" not in names else _COLOURS
+        wanted = [*_MEANS, *colours, opacity, *_SCALES, *_QUATS]
         if missing := [name for name in wanted if name not in names]:
             raise ValueError(
                 "it is a point cloud or mesh, not a Gaussian splat: its vertices have no "
                 + ", ".join(missing)
             )
-        return _activate(_read_tables(stream, header, counts, "vertex")["vertex"], opacity, method)
+        table = _read_tables(stream, header, counts, "vertex")["vertex"]
+        return _activate(table, colours, opacity, method)
 
 
 def write_ply(scene: Gaussians, stream: BinaryIO, comments: Sequence[str] = ()) -> None:
     """Inria's layout, then filter_3D and lowest_rate if the scene has sampling rates."""
-    tiny = torch.finfo(torch.float32)
-    rest = 3 * (scene.sh.shape[1] - 1)
-    names = [*_MEANS, "nx", "ny", "nz", *_COLOURS, *(f"f_rest_{i}" for i in range(rest))]
-    names += ["opacity", *_SCALES, *_QUATS]
-    last = [
-        scene.opacities.clamp(tiny.tiny, 1 - tiny.eps).logit()[:, None],
-        scene.scales.abs().clamp_min(tiny.tiny).log(),
-        scene.quats,
-    ]
-    if scene.sampling_rates is not None:
-        names.append("filter_3D")
-        last.append(_FILTER_TIMES_RATE / scene.sampling_rates[:, None].clamp_min(_NO_FILTER))
-    if scene.lowest_rates is not None:
-        names.append("lowest_rate")
-        last.append(scene.lowest_rates[:, None])
-
+    rest = [f"f_rest_{i}" for i in range(3 * (scene.sh.shape[1] - 1))]
+    last = _shape_columns(scene)
+    dtype = [(name, "<f4") for name in [*_MEANS, "nx", "ny", "nz", *_COLOURS, *rest, *last]]
     # The header comes from a stand-in of the right length, so that no whole table is ever built.
-    rows = np.broadcast_to(np.zeros(1, [(name, "<f4") for name in names]), len(scene))
-    header = PlyData(
-        [PlyElement.describe(rows, "vertex")],
-        byte_order="<",
-        comments=[*method_comments(scene.method), *comments],
-    ).header
+    header = _ply_data(np.broadcast_to(np.zeros(1, dtype), len(scene)), scene, comments).header
     stream.write(f"{header}\n".encode("ascii"))
     for start in range(0, len(scene), _CACHED_ROWS):
         part = slice(start, start + _CACHED_ROWS)
         means, sh = scene.means[part], scene.sh[part]
         columns = [means, torch.zeros_like(means), sh[:, 0], sh[:, 1:].mT.flatten(1)]
-        stream.write(torch.cat(columns + [column[part] for column in last], dim=1).numpy().data)
+        columns += [column[part, None] for column in last.values()]
+        stream.write(torch.cat(columns, dim=1).numpy().data)
+
+
+def write_rgb_ply(scene: Gaussians, stream: BinaryIO, comments: Sequence[str] = ()) -> None:
+    """nerfstudio's other layout, with a byte each of red, green and blue in place of the SH."""
+    colours = (255 * (SH_C0 * scene.sh[:, 0] + 0.5)).round().clamp(0, 255).to(torch.uint8)
+    columns = dict(zip(_MEANS + _RGB, [*scene.means.T, *colours.T], strict=True))
+    columns |= _shape_columns(scene)
+    rows = np.rec.fromarrays([column.numpy() for column in columns.values()], names=list(columns))
+    _ply_data(rows, scene, comments).write(stream)
+
+
+def _shape_columns(scene: Gaussians) -> dict[str, torch.Tensor]:
+    limits = torch.finfo(torch.float32)
+    columns = {"opacity": scene.opacities.clamp(limits.tiny, 1 - limits.eps).logit()}
+    columns |= zip(_SCALES, scene.scales.abs().clamp_min(limits.tiny).log().T, strict=True)
+    columns |= zip(_QUATS, scene.quats.T, strict=True)
+    if scene.sampling_rates is not None:
+        columns["filter_3D"] = _FILTER_TIMES_RATE / scene.sampling_rates.clamp_min(_NO_FILTER)
+    if scene.lowest_rates is not None:
+        columns["lowest_rate"] = scene.lowest_rates
+    return columns
+
+
+def _ply_data(rows: np.ndarray, scene: Gaussians, comments: Sequence[str]) -> PlyData:
+    lines = [*method_comments(scene.method), *comments]
+    return PlyData([PlyElement.describe(rows, "vertex")], byte_order="<", comments=lines)
 
 
 def _read_header(stream: BinaryIO) -> tuple[PlyData, dict[str, int]]:
@@ -158,7 +170,9 @@ def _gather(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
     return gathered
 
 
-def _activate(table: np.ndarray, opacity: str, method: Method | None) -> Gaussians:
+def _activate(
+    table: np.ndarray, colours: list[str], opacity: str, method: Method | None
+) -> Gaussians:
     names = table.dtype.names or ()
     found = {name for name in names if name.startswith("f_rest_")}
     rest = len(found) // 3
@@ -167,7 +181,10 @@ def _activate(table: np.ndarray, opacity: str, method: Method | None) -> Gaussia
             f"it has {len(found)} f_rest properties; SH degrees 0 to 3 have 0, 9, 24 or 45, "
             "numbered from 0"
         )
-    sh = _COLOURS + [f"f_rest_{c * rest + k}" for k in range(rest) for c in range(3)]
+    higher = [f"f_rest_{c * rest + k}" for k in range(rest) for c in range(3)]
+    sh = _gather(table, colours + higher).reshape(-1, rest + 1, 3)
+    if colours == _RGB:
+        sh[:, 0] = (sh[:, 0] / (1 if table["red"].dtype.kind == "f" else 255) - 0.5) / SH_C0
     opacities = _gather(table, [opacity])[:, 0]
     rates = {}
     if "filter_3D" in names:
@@ -183,6 +200,6 @@ def _activate(table: np.ndarray, opacity: str, method: Method | None) -> Gaussia
         quats=_gather(table, _QUATS),
         scales=np.exp(_gather(table, _SCALES)),
         opacities=expit(opacities) if opacity == "opacity" else opacities.clip(0, 1),
-        sh=_gather(table, sh).reshape(-1, rest + 1, 3),
+        sh=sh,
         **rates,
     )

@@ -1,0 +1,76 @@
+"""Moving a scene between coordinate systems without changing how it looks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from scipy.spatial.transform import Rotation
+from scipy.special import lpmv
+from torch import Tensor
+
+from aa_gaussians.gaussians import Gaussians
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """x -> scale * turn @ x + shift, in float64. `turn` is orthogonal, and may mirror."""
+
+    turn: Tensor  # [3, 3]
+    shift: Tensor  # [3]
+    scale: float = 1.0
+
+    @staticmethod
+    def identity() -> Similarity:
+        return Similarity(torch.eye(3).double(), torch.zeros(3).double())
+
+    def inverse(self) -> Similarity:
+        turn = self.turn.inverse()  # a transpose would carry float32's rounding into a far shift
+        return Similarity(turn, -turn @ self.shift / self.scale, 1 / self.scale)
+
+    def points(self, points: Tensor) -> Tensor:
+        """Where points [N, 3] go, in float64."""
+        return self.scale * points.double() @ self.turn.T + self.shift
+
+    def __call__(self, scene: Gaussians) -> Gaussians:
+        """The CPU scene with its positions, rotations, sizes, SH and sampling rates moved."""
+        # A Gaussian is its own mirror image through its centre, so -turn does as well as turn.
+        proper = self.turn * self.turn.det().sign()
+        x, y, z, w = Rotation.from_matrix(proper.numpy()).as_quat().tolist()
+        times = torch.tensor([[w, -x, -y, -z], [x, w, -z, y], [y, z, w, -x], [z, -y, x, w]])
+        by_channel = torch.kron(
+            _sh_rotation(self.turn, scene.sh_degree).T.contiguous(), torch.eye(3)
+        )
+        rates, lowest = scene.sampling_rates, scene.lowest_rates
+        return replace(
+            scene,
+            means=self.points(scene.means).float(),
+            quats=scene.quats @ times.T,
+            scales=scene.scales * self.scale,
+            sh=(scene.sh.flatten(1) @ by_channel).reshape(scene.sh.shape),
+            sampling_rates=None if rates is None else rates / self.scale,
+            lowest_rates=None if lowest is None else lowest / self.scale,
+        )
+
+
+def _sh_rotation(turn: Tensor, degree: int) -> Tensor:
+    """The matrix [K, K] that gives a turned function's coefficients, solved from samples of it."""
+    directions = torch.randn(64, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    turned, original = _sh_basis(directions @ turn.T, degree), _sh_basis(directions, degree)
+    return torch.linalg.lstsq(turned, original).solution.float()
+
+
+def _sh_basis(directions: Tensor, degree: int) -> Tensor:
+    """3DGS's basis [N, K]: the real spherical harmonics, with the Condon-Shortley phase."""
+    x, y, z = torch.nn.functional.normalize(directions).T
+    longitude = torch.atan2(y, x)
+    columns = []
+    for band in range(degree + 1):
+        for order in range(-band, band + 1):
+            m = abs(order)
+            weight = (2 * band + 1) / (2 * math.pi if m else 4 * math.pi)
+            weight *= math.factorial(band - m) / math.factorial(band + m)
+            wave = (m * longitude).sin() if order < 0 else (m * longitude).cos()
+            columns.append(math.sqrt(weight) * torch.from_numpy(lpmv(m, band, z.numpy())) * wave)
+    return torch.stack(columns, dim=1)

@@ -1,0 +1,1 @@
+"""Looking at a scene: any lens, the live controls, and the viewer for files."""
