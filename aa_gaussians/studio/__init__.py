@@ -1,0 +1,1 @@
+"""The nerfstudio plugin: the only code that imports nerfstudio."""

@@ -1,0 +1,69 @@
+"""Photos as the dataset that ns-render, ns-export and the viewer ask for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from nerfstudio.cameras.cameras import Cameras, CameraType
+from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
+from nerfstudio.data.datasets.base_dataset import InputDataset
+
+from aa_gaussians.training.photos import Photo
+from aa_gaussians.training.pyramid import composite
+
+_CAMERA_TYPES = {
+    "pinhole": CameraType.PERSPECTIVE,
+    "fisheye": CameraType.FISHEYE,
+    "equirectangular": CameraType.EQUIRECTANGULAR,
+}
+
+
+class PhotoDataset(InputDataset):
+    """The photos as they were taken, with their own lenses, so that renders line up with them."""
+
+    def __init__(
+        self,
+        photos: Sequence[Photo],
+        parsed: DataparserOutputs,
+        background: tuple[float, float, float],
+        read: Callable[[int], np.ndarray] | None = None,
+    ) -> None:
+        paths = [photo.path for photo in photos]
+        cameras = _cameras_of(photos)
+        super().__init__(replace(parsed, image_filenames=paths, cameras=cameras, metadata={}))
+        self._background = background
+        self._read = read or (lambda index: photos[index].read()[0])
+
+    def get_data(self, image_idx: int, image_type: str = "float32") -> dict:
+        image = composite(self._read(image_idx), self._background)
+        return {"image_idx": image_idx, "image": torch.from_numpy(image)}
+
+
+def _cameras_of(photos: Sequence[Photo]) -> Cameras:
+    lenses = [photo.lens for photo in photos]
+    poses = torch.linalg.inv(torch.stack([photo.viewmat for photo in photos]))[:, :3]
+    poses[..., 1:3] *= -1  # OpenCV's axes to OpenGL's
+    # nerfstudio's equirectangular focal length is pixels per half turn, not per radian.
+    units = [math.pi if lens.projection == "equirectangular" else 1.0 for lens in lenses]
+
+    def column(name: str) -> torch.Tensor:
+        return torch.tensor([[getattr(lens, name)] for lens in lenses])
+
+    return Cameras(
+        camera_to_worlds=poses,
+        fx=column("fx") * torch.tensor(units)[:, None],
+        fy=column("fy") * torch.tensor(units)[:, None],
+        cx=column("cx"),
+        cy=column("cy"),
+        width=column("width"),
+        height=column("height"),
+        distortion_params=torch.tensor(
+            [(lens.radial or (0.0,) * 4) + lens.tangential for lens in lenses]
+        ),
+        camera_type=[_CAMERA_TYPES[lens.projection] for lens in lenses],
+        metadata={},
+    )

@@ -1,0 +1,116 @@
+"""The pipeline that ns-eval, ns-render, ns-export and ns-viewer load a run into."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from nerfstudio.data.scene_box import SceneBox
+from nerfstudio.pipelines.base_pipeline import Pipeline, VanillaPipeline, VanillaPipelineConfig
+from nerfstudio.utils.rich_utils import CONSOLE
+from rich.progress import track
+from torch import Tensor
+from torchvision.utils import save_image
+
+from aa_gaussians import backend
+from aa_gaussians.studio.datamanager import PhotoDataManager, PhotoDataManagerConfig
+from aa_gaussians.studio.evaluation import Scored, score_view, summarise
+from aa_gaussians.studio.model import GaussianModel, GaussianModelConfig
+from aa_gaussians.studio.report import say
+from aa_gaussians.training import checkpoint
+from aa_gaussians.training.fitter import scene_from_state
+from aa_gaussians.training.photos import CaptureError
+from aa_gaussians.training.scores import Lpips, LpipsUnavailable
+from aa_gaussians.training.views import View
+
+
+@dataclass
+class GaussianPipelineConfig(VanillaPipelineConfig):
+    """The data, the model, and the protocol that both follow."""
+
+    _target: type = field(default_factory=lambda: GaussianPipeline)
+    datamanager: PhotoDataManagerConfig = field(default_factory=PhotoDataManagerConfig)
+    model: GaussianModelConfig = field(default_factory=GaussianModelConfig)
+    as_published: bool = False
+    """Use the paper's own recipe, filters, image pyramid and LPIPS, with nothing of ours added."""
+
+
+class GaussianPipeline(VanillaPipeline):
+    config: GaussianPipelineConfig
+    datamanager: PhotoDataManager
+    model: GaussianModel
+
+    def __init__(
+        self,
+        config: GaussianPipelineConfig,
+        device: torch.device | str,
+        test_mode: Literal["test", "val", "inference"] = "val",
+        world_size: int = 1,
+        **_: Any,
+    ) -> None:
+        Pipeline.__init__(self)
+        self.config, self.test_mode, self.world_size = config, test_mode, world_size
+        device = torch.device(device)
+        if device.type == "cuda" and backend.default_device().type != "cuda":
+            device = torch.device("cpu")  # nerfstudio asks only whether torch can use the GPU
+        self.datamanager = config.datamanager.setup(device=device, test_mode=test_mode)
+        self._model = config.model.setup(
+            scene_box=SceneBox(torch.tensor([[-1.0] * 3, [1.0] * 3])),
+            num_train_data=0,
+            device=device,
+            as_published=config.as_published,
+        ).to(device)
+
+    def load_pipeline(self, loaded_state: dict[str, Any], step: int) -> None:
+        checkpoint.check_version(loaded_state, f"The checkpoint of step {step}")
+        scene = scene_from_state(loaded_state["fitter"]).to(self.device)
+        self.model.show(scene, loaded_state["background"])
+        if "poses" in loaded_state:
+            self.model.show_poses(loaded_state["poses"]["table"])
+
+    def get_param_groups(self) -> dict[str, list]:
+        return {}
+
+    @cached_property
+    def _lpips(self) -> Lpips | None:
+        training = self.test_mode == "val"  # which must not wait on a network
+        try:
+            return Lpips(self.config.as_published, self.device, download=not training)
+        except LpipsUnavailable as reason:
+            if not training:
+                say(f"LPIPS is left out: {reason}", "yellow")
+            return None
+
+    def _score(self, view: View) -> list[Scored]:
+        levels = self.datamanager.config.eval_downscales
+        return list(score_view(self.model, view, levels, self.config.as_published, self._lpips))
+
+    def get_eval_image_metrics_and_images(
+        self, step: int
+    ) -> tuple[dict[str, float], dict[str, Tensor]]:
+        """The first eval view: always the same one, so that its curve shows progress."""
+        scored = self._score(self.datamanager.eval_views[0])
+        metrics = summarise([{each.level: each.scores for each in scored}], with_std=False)
+        return metrics, {f"img_d{each.level}": each.side_by_side() for each in scored}
+
+    def get_average_eval_image_metrics(
+        self, step: int | None = None, output_path: Path | None = None, get_std: bool = False
+    ) -> dict[str, float]:
+        views = self.datamanager.eval_views
+        if not views:
+            raise CaptureError(
+                f"{self.datamanager.get_datapath()} has no photos left over to score on; "
+                "train with --pipeline.datamanager.hold-out-every to keep some"
+            )
+        results = []
+        quiet = step is not None or not CONSOLE.is_terminal
+        for index, view in enumerate(track(views, "Scoring", transient=True, disable=quiet)):
+            scored = self._score(view)
+            results.append({each.level: each.scores for each in scored})
+            for each in scored if output_path else ():
+                name = f"eval_img_{index:04d}_d{each.level}.png"
+                save_image(each.side_by_side().permute(2, 0, 1), Path(output_path or "", name))
+        return summarise(results, get_std) | {"gaussian_count": len(self.model.scene())}

@@ -1,0 +1,56 @@
+"""Smaller copies of an image. A partial last row or column is dropped, so that dividing the
+intrinsics by the factor is exact at any size (see `Camera.scaled`)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+
+
+def block_means(image: np.ndarray, factor: int) -> np.ndarray:
+    """The mean of each `factor` x `factor` block, in the image's own type."""
+    height, width = image.shape[0] // factor, image.shape[1] // factor
+    whole = image[: height * factor, : width * factor]
+    return cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def resample(image: np.ndarray, operation: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Apply a linear operation to uint8 RGB or straight RGBA, weighting colour by alpha."""
+    if image.shape[2] == 3:
+        return operation(image)
+    weighted = image.astype(np.float32)
+    weighted[..., :3] *= weighted[..., 3:]
+    result = operation(weighted)
+    result[..., :3] /= np.maximum(result[..., 3:], 1e-3)
+    return (result + 0.5).clip(0, 255).astype(np.uint8)
+
+
+def downscale(image: np.ndarray, factor: int, as_published: bool = False) -> np.ndarray:
+    """A level of uint8 RGB or straight RGBA.
+
+    The papers average straight RGBA, which darkens silhouettes, and truncate to 8 bits.
+    """
+    if factor == 1:
+        return image
+    if as_published:
+        means = block_means(image.astype(np.float32), factor)
+        return (means + 0.5 / factor**2).astype(np.uint8)  # half a step absorbs float error
+    return resample(image, lambda pixels: block_means(pixels, factor))
+
+
+def downscale_mask(mask: np.ndarray | None, factor: int) -> np.ndarray | None:
+    """A level of a boolean mask: a pixel is kept only if all of it is."""
+    if mask is None or factor == 1:
+        return mask
+    return block_means((~mask).astype(np.float32), factor) == 0
+
+
+def composite(image: np.ndarray, background: tuple[float, float, float]) -> np.ndarray:
+    """uint8 RGB, or straight RGBA over `background`, as float32 RGB."""
+    colour = image[..., :3] / np.float32(255)
+    if image.shape[2] == 3:
+        return colour
+    alpha = image[..., 3:] / np.float32(255)
+    return colour * alpha + np.array(background, np.float32) * (1 - alpha)

@@ -1,0 +1,44 @@
+"""Adam for a table with one row per photo."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from aa_gaussians.training.distributed import Ranks
+
+_BETAS = (0.8, 0.99)
+"""Shorter memories than usual, because a row is updated only once per pass over the photos."""
+
+
+class RowAdam:
+    """Touches only the row in use, so a step costs the same for any number of photos."""
+
+    def __init__(self, table: Tensor, ranks: Ranks) -> None:
+        self.table, self._ranks = table, ranks
+        self._moments = table.new_zeros(2, *table.shape)
+        self._visits = torch.zeros(len(table), dtype=torch.int64)
+
+    def row(self, index: int) -> Tensor:
+        """A copy of a row to compute a gradient with."""
+        return self.table[index].clone().requires_grad_()
+
+    def step(self, index: int, used: Tensor, rate: float | Tensor) -> None:
+        """Apply the gradient of a copy from `row`, and those of the other ranks' copies."""
+        gradient = torch.zeros_like(used) if used.grad is None else used.grad
+        indices = self._ranks.gather(torch.tensor(index)).tolist()
+        gradients = self._ranks.gather(gradient.nan_to_num(0, 0, 0))
+        for row, each in zip(indices, gradients, strict=True):
+            self._visits[row] += 1
+            first, second = self._moments[:, row]
+            first.lerp_(each, 1 - _BETAS[0])
+            second.lerp_(each.square(), 1 - _BETAS[1])
+            bias1, bias2 = (1 - beta ** int(self._visits[row]) for beta in _BETAS)
+            self.table[row] -= rate / bias1 * first / ((second / bias2).sqrt() + 1e-15)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"table": self.table, "moments": self._moments, "visits": self._visits}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])

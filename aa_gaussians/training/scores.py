@@ -1,0 +1,87 @@
+"""PSNR, SSIM and LPIPS of one image."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from aa_gaussians.training.loss import ssim
+
+SMALLEST_SSIM_SIDE = 6
+"""The window reaches five pixels, and is reflected at the border."""
+SMALLEST_LPIPS_SIDE = 32
+_DOWNLOAD_TIMEOUT = 20.0
+
+
+class LpipsUnavailable(RuntimeError):
+    """The network's weights are neither on disk nor to be downloaded."""
+
+
+class Lpips:
+    """AlexNet as splatfacto scores it, or VGG fed [0, 1] without rescaling, as the papers do."""
+
+    def __init__(self, as_published: bool, device: torch.device, download: bool) -> None:
+        from torchvision.models import AlexNet_Weights, VGG16_Weights
+
+        url = (VGG16_Weights if as_published else AlexNet_Weights).DEFAULT.url
+        weights = Path(torch.hub.get_dir(), "checkpoints", url.rsplit("/", 1)[1])
+        remedy = f"Save {url} as {weights} to get it."
+        if not weights.exists() and (not download or os.environ.get("AA_GAUSSIANS_OFFLINE")):
+            raise LpipsUnavailable(f"its weights are not on disk. {remedy}")
+        # torchmetrics takes a second to import, which every ns-train would pay.
+        from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
+
+        timeout = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # torch.hub would wait for ever
+        try:
+            with torch.random.fork_rng(devices=[]):  # building the network draws random weights
+                metric = LearnedPerceptualImagePatchSimilarity("vgg" if as_published else "alex")
+        except (OSError, RuntimeError) as error:
+            raise LpipsUnavailable(f"its weights could not be had ({error}). {remedy}") from error
+        finally:
+            socket.setdefaulttimeout(timeout)
+        self._network, self._normalize = metric.net.to(device), not as_published
+
+    @torch.no_grad()
+    def __call__(self, image: Tensor, truth: Tensor) -> float:
+        return float(self._network(_batch(image), _batch(truth), normalize=self._normalize))
+
+
+def image_scores(
+    image: Tensor, truth: Tensor, mask: Tensor | None, lpips: Lpips | None
+) -> dict[str, float]:
+    """Scores of [H, W, 3] images in [0, 1], over the pixels that `mask` keeps.
+
+    A score that the image is too small or too masked for is left out.
+    """
+    kept = 1.0 if mask is None else float(mask.float().mean())
+    if kept == 0:
+        return {}
+    if mask is not None:
+        image, truth = image * mask[..., None], truth * mask[..., None]
+    error = float((image - truth).square().mean()) / kept
+    scores = {"psnr": -10 * math.log10(max(error, 1e-10))}  # JSON has no infinity
+    side = min(image.shape[:2])
+    if side >= SMALLEST_SSIM_SIDE:
+        scores["ssim"] = ssim(image, truth) if mask is None else _masked_ssim(image, truth, mask)
+    if lpips is not None and side >= SMALLEST_LPIPS_SIDE:
+        scores["lpips"] = lpips(image, truth) / kept  # blanked pixels are equal, and add nothing
+    return scores
+
+
+def _masked_ssim(image: Tensor, truth: Tensor, mask: Tensor) -> float:
+    from torchmetrics.functional.image import structural_similarity_index_measure
+
+    _, per_pixel = structural_similarity_index_measure(
+        _batch(image), _batch(truth), data_range=1.0, return_full_image=True
+    )
+    return float(per_pixel[0][:, mask].mean())
+
+
+def _batch(image: Tensor) -> Tensor:
+    return image.permute(2, 0, 1)[None]

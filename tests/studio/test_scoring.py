@@ -1,0 +1,168 @@
+import json
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+from urllib.error import URLError
+
+import captures
+import numpy as np
+import pytest
+import torch
+import torchvision
+from nerfstudio.utils.eval_utils import eval_setup
+from PIL import Image
+from runs import evaluate, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchmetrics.functional.image import (
+    learned_perceptual_image_patch_similarity,
+    peak_signal_noise_ratio,
+    structural_similarity_index_measure,
+)
+
+from aa_gaussians import render
+from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.training.photos import CaptureError
+from aa_gaussians.training.scores import image_scores
+
+
+@pytest.fixture
+def random_lpips(monkeypatch):
+    """Seeded random weights in place of the download. Only the convolutions are ever used."""
+    monkeypatch.delenv("AA_GAUSSIANS_OFFLINE")
+
+    def network(features):
+        def build(weights):
+            torch.manual_seed(0)
+            return SimpleNamespace(features=features())
+
+        return build
+
+    vgg = torchvision.models.vgg
+    monkeypatch.setattr(
+        torchvision.models, "vgg16", network(lambda: vgg.make_layers(vgg.cfgs["D"]))
+    )
+    alexnet = torchvision.models.AlexNet
+
+    def alex_features():
+        with torch.device("meta"):
+            features = alexnet().features
+        for weights in features.to_empty(device="cpu").parameters():
+            torch.nn.init.normal_(weights, std=0.05)
+        return features
+
+    monkeypatch.setattr(torchvision.models, "alexnet", network(alex_features))
+
+
+@pytest.mark.parametrize("as_published", [False, True])
+def test_scores_agree_with_torchmetrics_at_each_level(as_published, random_lpips, tmp_path):
+    data = captures.write_blender(tmp_path / "data")
+    run = train(data, tmp_path, steps=20, pipeline__as_published=as_published)
+    results = evaluate(run, render_output_path=tmp_path / "pictures")
+    scene, net = load_run(run).scene, "vgg" if as_published else "alex"
+    cameras = load_run(run).cameras[3::8]
+    for level in (1, 2, 4, 8):
+        expected = []
+        for index, camera in enumerate(cameras):
+            rgba = torch.from_numpy(np.array(Image.open(data / f"test/r_{index}.png"))).float()
+            rgba = rgba.permute(2, 0, 1)[None]
+            if as_published:
+                rgba = torch.nn.functional.avg_pool2d(rgba, level).floor()
+            truth = rgba[:, :3] / 255 * rgba[:, 3:] / 255 + 1 - rgba[:, 3:] / 255
+            truth = torch.nn.functional.avg_pool2d(truth, 1 if as_published else level).clamp(0, 1)
+            subpixels = 1 if as_published else "auto"
+            image = render(scene, camera.scaled(1 / level), None, (1, 1, 1), subpixels).rgb
+            image = image.clamp(0, 1).permute(2, 0, 1)[None]
+            expected.append(
+                {
+                    "psnr": peak_signal_noise_ratio(image, truth, data_range=1.0),
+                    "ssim": structural_similarity_index_measure(image, truth, data_range=1.0),
+                }
+            )
+            if level == 1:
+                expected[-1]["lpips"] = learned_perceptual_image_patch_similarity(
+                    image, truth, net, normalize=not as_published
+                )
+        for name in expected[0]:
+            mean = np.mean([float(each[name]) for each in expected])
+            assert results[f"{name}_d{level}"] == pytest.approx(mean, rel=1e-3)
+    assert results["psnr"] == pytest.approx(np.mean([results[f"psnr_d{n}"] for n in (1, 2, 4, 8)]))
+    assert results["lpips"] == results["lpips_d1"] > 0 and "lpips_d2" not in results  # 24 px
+    assert Image.open(tmp_path / "pictures/eval_img_0002_d4.png").size == (24, 12)
+
+
+def test_without_the_lpips_weights_eval_says_so_and_reports_the_rest(
+    plain_run, monkeypatch, capsys
+):
+    monkeypatch.delenv("AA_GAUSSIANS_OFFLINE")
+    download = Mock(side_effect=URLError("no route"))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", download)
+    results = evaluate(plain_run)
+    assert download.call_count == 1 and "LPIPS is left out" in capsys.readouterr().out
+    assert "psnr_d8" in results and "ssim_d8" in results and "lpips" not in results
+
+
+def test_training_never_downloads(plain, monkeypatch, tmp_path):
+    monkeypatch.delenv("AA_GAUSSIANS_OFFLINE")
+    monkeypatch.setattr(torch.hub, "download_url_to_file", download := Mock(side_effect=OSError))
+    assert (train(plain, tmp_path, steps=5) / "scores.json").exists() and not download.called
+
+
+def test_logged_scores_equal_those_of_ns_eval(plain, tmp_path):
+    flags = {"steps_per_save": 40, "steps_per_eval_all_images": 40, "steps_per_eval_image": 40}
+    run = train(plain, tmp_path, steps=80, save_only_latest_checkpoint=False, **flags)
+    events = EventAccumulator(str(run)).Reload()
+    assert "Eval Images/img_d8" in events.Tags()["images"] and events.Scalars("Train Loss")
+    final = evaluate(run)
+    assert final["psnr"] == json.loads((run / "scores.json").read_text())["psnr"]
+    (run / "nerfstudio_models/step-000000079.ckpt").unlink()
+    midway = evaluate(run)
+    for name in ("psnr", "psnr_d1", "psnr_d8", "ssim", "ssim_d4"):
+        logged = events.Scalars(f"Eval Images Metrics Dict (all images)/{name}")
+        assert [(each.step, each.value) for each in logged] == [
+            (39, np.float32(midway[name])),
+            (79, np.float32(final[name])),
+        ]
+
+
+def test_wandb_gets_the_loss_the_scores_and_the_config(plain, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    run = train(plain, tmp_path, steps=10, vis="wandb")
+    logged = {
+        name: value for call in wandb.log.call_args_list for name, value in call[0][0].items()
+    }
+    assert logged["Eval Images Metrics Dict (all images)/psnr"] == evaluate(run)["psnr"]
+    assert 0 < logged["Train Loss"] < 1
+    assert wandb.config.update.call_args[0][0]["max_num_iterations"] == 10
+
+
+def test_one_eval_view_gives_valid_json_and_none_an_error(tmp_path):
+    data = captures.write_transforms(tmp_path / "data", captures.shots()[:6])
+    one = evaluate(train(data, tmp_path / "one", steps=5, data__hold_out_every=6))
+    assert one["psnr_std"] == 0
+    with pytest.raises(CaptureError, match="no photos left over to score on"):
+        evaluate(train(data, tmp_path / "none", steps=5))
+
+
+def test_masked_scores_are_those_of_the_pixels_kept():
+    truth = torch.rand(40, 40, 3, generator=torch.Generator().manual_seed(0))
+    image, mask = truth + 0.1, torch.arange(40).expand(40, 40) < 10
+    image[:, 10:] = 0
+    assert image_scores(image, truth, mask, None)["psnr"] == pytest.approx(20, abs=1e-3)
+    assert image_scores(image, truth, mask & False, None) == {}
+
+
+@pytest.mark.parametrize(
+    ("method", "as_published", "filtered", "subpixels"),
+    [
+        ("analytic-splatting", False, True, "auto"),
+        ("analytic-splatting", True, False, 1),
+        ("mip-splatting", True, True, 1),
+    ],
+)
+def test_as_published_sets_the_filter_and_the_subpixels(
+    method, as_published, filtered, subpixels, plain, tmp_path
+):
+    run = train(plain, tmp_path, method, steps=2, pipeline__as_published=as_published)
+    model = eval_setup(run / "config.yml")[1].model
+    assert (model.scene().method.filter_3d, model.eval_subpixels()) == (filtered, subpixels)
+    assert load_run(run).scene.method == model.scene().method
