@@ -54,6 +54,9 @@ class Fit:
             ranks_on_host=ranks.on_host,
         )
         self._finest = min(levels)
+        if self.images.capacity == len(self._views):  # decode while the rest is set up
+            for position in range(len(self._views)):
+                self.images.prefetch(self._draws[position].view)
 
         points, colours = (None, None) if config.random_init else self._capture.seed_points()
         self.seed_point_count = 0 if points is None else len(points)

@@ -10,20 +10,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _LUMINANCE = (0.299, 0.587, 0.114)
-_CLIPPED = 0.5 / 255
+_COLOUR_FITS = 5
 
 
 def apply_grid(grid: Tensor, rgb: Tensor) -> Tensor:
     """The image [H, W, 3] as a photo's camera would have processed it."""
     height, width = rgb.shape[:2]
-    red, green, blue = rgb.unbind(-1)
+    planes = rgb.transpose(1, 2).contiguous()  # [H, 3, W]
+    red, green, blue = planes.unbind(1)
     luminance = _LUMINANCE[0] * red + _LUMINANCE[1] * green + _LUMINANCE[2] * blue
+    # Interpolating down the grid once for each row leaves a 2D look-up, which is far faster than
+    # torch's 3D one.
+    down = grid.shape[2]
+    nodes = torch.arange(down, device=rgb.device)
+    rows = torch.linspace(0, down - 1, height, device=rgb.device)
+    weights = (1 - (rows[:, None] - nodes).abs()).clamp_min(0)
+    per_row = torch.einsum("hy,clyx->hclx", weights, grid).contiguous()
     x = torch.linspace(-1, 1, width, device=rgb.device).expand(height, width)
-    y = torch.linspace(-1, 1, height, device=rgb.device)[:, None].expand(height, width)
-    where = torch.stack([x, y, 2 * luminance - 1], dim=-1)
-    maps = F.grid_sample(grid[None], where[None, None], padding_mode="border", align_corners=True)
-    by_red, by_green, by_blue, offset = maps.view(4, 3, height, width)
-    return rgb + (by_red * red + by_green * green + by_blue * blue + offset).permute(1, 2, 0)
+    where = torch.stack([x, 2 * luminance - 1], dim=-1)[:, None]
+    maps = F.grid_sample(per_row, where, padding_mode="border", align_corners=True)
+    *by_channel, offset = maps.view(height, 4, 3, width).unbind(1)
+    corrected = planes + offset
+    for gain, channel in zip(by_channel, (red, green, blue), strict=True):
+        corrected = corrected.addcmul(gain, channel[:, None])
+    return corrected.transpose(1, 2).contiguous()
 
 
 def roughness(grid: Tensor) -> Tensor:
@@ -33,21 +43,25 @@ def roughness(grid: Tensor) -> Tensor:
 
 
 def fit_colours(image: Tensor, truth: Tensor, mask: Tensor | None) -> Tensor:
-    """`image` under the quadratic colour map that brings it closest to `truth`, clipping aside.
+    """`image` brought close to `truth` by repeated quadratic colour maps, clipped values aside.
 
-    nerfstudio's color_correct fails on images with few colours, such as grey ones.
+    This is nerfstudio's color_correct, which fails on images with few colours, such as grey ones.
     """
     colours, wanted = image.reshape(-1, 3).double(), truth.reshape(-1, 3).double()
-    pairs = [colours[:, c, None] * colours[:, c:] for c in range(3)]
-    terms = torch.cat([*pairs, colours, torch.ones_like(colours[:, :1])], dim=1)
-    usable = (torch.minimum(colours, wanted) > _CLIPPED) & (
-        torch.maximum(colours, wanted) < 1 - _CLIPPED
-    )
+    usable = _unclipped(colours) & _unclipped(wanted)
     if mask is not None:
         usable &= mask.reshape(-1, 1)
-    ridge = 1e-6 * torch.eye(terms.shape[1]).to(terms)
-    changes = []
-    for rows, error in zip(usable.T, (wanted - colours).T, strict=True):
-        known = terms[rows]
-        changes.append(terms @ torch.linalg.solve(known.T @ known + ridge, known.T @ error[rows]))
-    return (colours + torch.stack(changes, dim=1)).clamp(0, 1).float().view_as(image)
+    for _ in range(_COLOUR_FITS):
+        pairs = [colours[:, c, None] * colours[:, c:] for c in range(3)]
+        terms = torch.cat([*pairs, colours, torch.ones_like(colours[:, :1])], dim=1)
+        ridge = 1e-9 * len(terms) * torch.eye(terms.shape[1]).to(terms)
+        changes = []
+        for rows, error in zip((usable & _unclipped(colours)).T, (wanted - colours).T, strict=True):
+            known = terms[rows]
+            changes.append(torch.linalg.solve(known.T @ known + ridge, known.T @ error[rows]))
+        colours = (colours + terms @ torch.stack(changes, dim=1)).clamp(0, 1)
+    return colours.float().view(image.shape)
+
+
+def _unclipped(colours: Tensor) -> Tensor:
+    return (colours - 0.5).abs() <= 0.5 - 0.5 / 255

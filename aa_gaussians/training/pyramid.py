@@ -20,11 +20,15 @@ def resample(image: np.ndarray, operation: Callable[[np.ndarray], np.ndarray]) -
     """Apply a linear operation to uint8 RGB or straight RGBA, weighting colour by alpha."""
     if image.shape[2] == 3:
         return operation(image)
-    weighted = image.astype(np.float32)
-    weighted[..., :3] *= weighted[..., 3:]
-    result = operation(weighted)
-    result[..., :3] /= np.maximum(result[..., 3:], 1e-3)
+    result = operation(cv2.multiply(image, _colour_weights(image), dtype=cv2.CV_32F))
+    result /= np.maximum(_colour_weights(result), 1e-3)
     return (result + 0.5).clip(0, 255).astype(np.uint8)
+
+
+def _colour_weights(rgba: np.ndarray) -> np.ndarray:
+    """(alpha, alpha, alpha, 1): numpy is several times slower on a slice of three channels."""
+    alpha = cv2.extractChannel(rgba, 3)
+    return cv2.merge([alpha, alpha, alpha, np.ones_like(alpha)])
 
 
 def downscale(image: np.ndarray, factor: int, as_published: bool = False) -> np.ndarray:
