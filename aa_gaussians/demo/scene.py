@@ -10,8 +10,10 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
+from plyfile import PlyData, PlyElement
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
@@ -77,6 +79,15 @@ def surface_points(count: int, seed: int = 0) -> tuple[Tensor, Tensor]:
         colours.append(rgba[:3, rgba[3] > 0].T)
     chosen = torch.randperm(sum(map(len, points)), generator=generator)[:count]
     return torch.cat(points)[chosen], torch.cat(colours)[chosen]
+
+
+def write_points(path: Path, count: int) -> None:
+    """Write seed points as a coloured point cloud."""
+    points, colours = surface_points(count)
+    columns = [*points.T.numpy(), *(colours.T * 255).round().to(torch.uint8).numpy()]
+    dtype = [(name, "f4") for name in "xyz"] + [(name, "u1") for name in ("red", "green", "blue")]
+    rows = np.rec.fromarrays(columns, dtype)
+    PlyData([PlyElement.describe(rows, "vertex")]).write(path)
 
 
 def write_dataset(

@@ -58,7 +58,8 @@ def export_run(
             print(f"Unadapted, such a viewer would show {likeness.psnr(scene):.1f} dB.")
             scene = adapt(likeness, VIEWERS[viewer], steps).to("cpu")
 
-    placement, comments = Similarity.identity(), []
+    placement = Similarity.identity()
+    comments: list[str] = []
     if dataset_frame:
         placement, comments = _dataset_placement(run, scene)
         scene = placement(scene)
@@ -74,10 +75,15 @@ def export_run(
     return psnr
 
 
+def to_dataset(run: Run) -> Similarity:
+    """From the coordinates that the run trained in to its dataset's own."""
+    transform = run.transform.double()
+    return Similarity(transform[:, :3], run.scale * transform[:, 3], run.scale).inverse()
+
+
 def _dataset_placement(run: Run, scene: Gaussians) -> tuple[Similarity, list[str]]:
     """The way back to the dataset's coordinates, and a header line if it has to stop short."""
-    transform = run.transform.double()
-    placement = Similarity(transform[:, :3], run.scale * transform[:, 3], run.scale).inverse()
+    placement = to_dataset(run)
     points = placement.points(scene.means[:: max(1, len(scene) // 10_000)])
     centre = points.median(dim=0).values
     radius = float((points - centre).norm(dim=1).median())

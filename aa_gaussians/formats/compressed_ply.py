@@ -45,7 +45,7 @@ def unpack_compressed(tables: dict[str, np.ndarray], method: Method | None) -> G
         colours = within_bounds(colours, "r", "g", "b")
     sh = (colours[:, None] - 0.5) / SH_C0
     if "sh" in tables:
-        width = len(tables["sh"].dtype)
+        width = len(tables["sh"].dtype.names or ())
         if width not in (9, 24, 45) or len(tables["sh"]) != count:
             raise ValueError("its sh element does not hold degree 1 to 3 for each vertex")
         codes = np.stack([tables["sh"][f"f_rest_{i}"] for i in range(width)], axis=1)

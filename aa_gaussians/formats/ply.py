@@ -87,7 +87,8 @@ def write_rgb_ply(scene: Gaussians, stream: BinaryIO, comments: Sequence[str] = 
     colours = (255 * (SH_C0 * scene.sh[:, 0] + 0.5)).round().clamp(0, 255).to(torch.uint8)
     columns = dict(zip(_MEANS + _RGB, [*scene.means.T, *colours.T], strict=True))
     columns |= _shape_columns(scene)
-    rows = np.rec.fromarrays([column.numpy() for column in columns.values()], names=list(columns))
+    dtype = [(name, "u1" if name in _RGB else "f4") for name in columns]
+    rows = np.rec.fromarrays([column.numpy() for column in columns.values()], dtype)
     _ply_data(rows, scene, comments).write(stream)
 
 

@@ -41,7 +41,7 @@ class ViewableModel(ExportableModel):
     def eval_subpixels(self) -> Subpixels:
         raise NotImplementedError
 
-    def get_outputs(self, camera: Cameras) -> Any:
+    def get_outputs(self, camera: Any) -> Any:
         return self.get_outputs_for_camera(camera, self.crop_box)
 
     def get_outputs_for_camera(self, camera: Cameras, obb_box: OrientedBox | None = None) -> Any:
@@ -102,7 +102,7 @@ class ViewableModel(ExportableModel):
         controls.report(outputs.count, outputs.frame.camera, seconds)
         if moving:
             pace.record(outputs.frame.camera, seconds)
-            thread.target_fps = 1 / pace.seconds
+            thread.target_fps = 1 / pace.seconds  # type: ignore[assignment]
         return shown
 
 
@@ -111,9 +111,11 @@ class _Outputs(UserDict[str, Any]):
 
     def __init__(self, frame: Frame, background: Tensor, count: int) -> None:
         image = frame.image(background)
+        # As in splatfacto, empty pixels are far, or they would hide what the viewer draws in 3D.
+        depth = image.depth.where(image.alpha > 0, image.depth.max())
         super().__init__(
             rgb=image.rgb.clamp(0, 1),
-            depth=image.depth[..., None],
+            depth=depth[..., None],
             accumulation=image.alpha[..., None],
             sampling_rate=None,
         )
@@ -136,4 +138,7 @@ class _Panel(ViewerElement):
         self.pace = Pace()
 
     def install(self, viser_server: ViserServer) -> None:
+        self._create_gui_handle(viser_server)
+
+    def _create_gui_handle(self, viser_server: ViserServer) -> None:
         self.controls = Controls(viser_server.gui, self._start(), lambda: self.cb_hook(self))

@@ -59,7 +59,7 @@ class FileViewer:
         outputs += ["sampling rate"] if scene.sampling_rates is not None else []
         self._output = gui.add_dropdown("Output", outputs)
         self._background = gui.add_rgb("Background", (255, 255, 255))
-        self._max_side = gui.add_slider("Max size", 256, 3840, 64, 1920, hint="In pixels")
+        self._max_side = gui.add_slider("Max size", 256, 3840, 64, 1280, hint="In pixels")
         self._up = gui.add_dropdown("Up", list(self._ups), "-y" if up is None else "as recorded")
         self._crop = gui.add_checkbox("Crop", False)
         step = 10.0 ** math.floor(math.log10(radius / 20))
