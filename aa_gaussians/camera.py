@@ -65,7 +65,10 @@ class Camera:
         return replace(self, K=K, width=width, height=height)
 
     def rays(self) -> Tensor:
-        """Each pixel's direction in camera space, [H, W, 3]: z is 1 for a pinhole, else unit."""
+        """Each pixel's direction in camera space, [H, W, 3]: z is 1 for a pinhole, else unit.
+
+        Pixels that lie beyond the whole sphere get zeros.
+        """
         K = self.K.detach()
         u = (torch.arange(self.width).to(K) + 0.5 - K[0, 2]) / K[0, 0]
         v = (torch.arange(self.height).to(K) + 0.5 - K[1, 2]) / K[1, 1]
@@ -73,10 +76,14 @@ class Camera:
         if self.projection == "pinhole":
             return torch.stack([u, v, torch.ones_like(u)], dim=-1)
         if self.projection == "equirectangular":
-            return torch.stack([v.cos() * u.sin(), v.sin(), v.cos() * u.cos()], dim=-1)
+            exists = (u.abs() <= math.pi) & (v.abs() <= math.pi / 2)
+            rays = torch.stack([v.cos() * u.sin(), v.sin(), v.cos() * u.cos()], dim=-1)
+            return rays * exists[..., None]
         angle = torch.hypot(u, v)
         sinc = torch.sinc(angle / math.pi)
-        return torch.stack([u * sinc, v * sinc, angle.cos()], dim=-1)
+        return (
+            torch.stack([u * sinc, v * sinc, angle.cos()], dim=-1) * (angle <= math.pi)[..., None]
+        )
 
     def validate(self) -> None:
         """Raise an error that names the first field that no image can be made with."""

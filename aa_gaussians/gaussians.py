@@ -101,3 +101,14 @@ class Gaussians:
                 raise ValueError(
                     f"scene.{name} is on {tensor.device}, scene.means on {self.means.device}"
                 )
+
+
+def rotations(quats: Tensor) -> Tensor:
+    """[N, 3, 3] from wxyz quaternions of any length."""
+    w, x, y, z = torch.nn.functional.normalize(quats, dim=-1).unbind(-1)
+    rows = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
+        [2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)],
+        [2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)],
+    ]
+    return torch.stack([torch.stack(row, dim=-1) for row in rows], dim=-2)

@@ -1,0 +1,1 @@
+"""The native extension: one module for each back end, built from the sources here."""

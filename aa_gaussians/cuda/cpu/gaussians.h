@@ -1,0 +1,118 @@
+// Reads and writes the parameters of sixteen Gaussians, from `first` on, one in each lane.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/shuffle.h"
+#include "math/sh.h"
+#include "math/update.h"
+
+namespace aag {
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+// Calls visit(field, its width as a Constant, its first place in a Gaussian).
+template <class Visit>
+AAG_FN void for_each_shape_field(Visit visit) {
+  visit(kMeans, Constant<3>(), 0);
+  visit(kQuats, Constant<4>(), 3);
+  visit(kScales, Constant<3>(), 7);
+  visit(kOpacities, Constant<1>(), 10);
+}
+
+template <class Visit>
+AAG_FN void with_sh_width(int sh_count, Visit visit) {
+  if (sh_count == 1) visit(Constant<3>());
+  else if (sh_count == 4) visit(Constant<12>());
+  else if (sh_count == 9) visit(Constant<27>());
+  else visit(Constant<48>());
+}
+
+inline Gaussian load_gaussians(const Fields<float>& fields, int first, int count) {
+  Gaussian g;
+  for_each_shape_field([&](Field field, auto width, int place) AAG_INLINE {
+    load_rows<width()>(fields.of[field], first, count, reinterpret_cast<Real*>(&g) + place);
+  });
+  return g;
+}
+
+inline void load_sh(const Fields<float>& fields, const Scene& scene, int first, Real* sh) {
+  with_sh_width(scene.sh_count, [&](auto width) AAG_INLINE {
+    load_rows<width()>(fields.of[kSh], first, scene.count, sh);
+  });
+}
+
+inline Shape load_shapes(const Scene& scene, const View& view, int first) {
+  Real rate = INFINITY;
+  if (scene.rates && view.filter != Filter::kNone) {
+    load_rows<1>(scene.rates, first, scene.count, &rate);
+  }
+  Shape shape = shape_of(load_gaussians(scene.values, first, scene.count), rate, scene.raw, view);
+  shape.finite = shape.finite && to_real(lane_index()) < float(scene.count - first);
+  return shape;
+}
+
+inline void store_gradients(const Scene& scene, int first, const Gaussian& d, const Real* d_sh,
+                            const Fields<float>& to) {
+  for_each_shape_field([&](Field field, auto width, int place) AAG_INLINE {
+    store_rows<width()>(reinterpret_cast<const Real*>(&d) + place, to.of[field], first, scene.count);
+  });
+  with_sh_width(scene.sh_count, [&](auto width) AAG_INLINE {
+    store_rows<width()>(d_sh, to.of[kSh], first, scene.count);
+  });
+}
+
+// Adam on one field. The gradients are turned into rows, so the rest is a pass over flat memory.
+template <int kColumns>
+AAG_FN void update_field(const Scene& scene, int first, Field field, const Real* d,
+                         const Update& update) {
+  alignas(64) float gradients[kLanes * kColumns + kWidth];
+  store_columns<kColumns>(d, gradients);
+  const size_t start = size_t(first) * kColumns;
+  float* values = scene.values.of[field] + start;
+  uint32_t* moments = update.moments.of[field] + start;
+
+  // Whether each place in the sixteen rows is past the first three columns.
+  alignas(64) static constexpr auto kIsRest = [] {
+    std::array<float, kLanes * kColumns> flags{};
+    for (int i = 0; i < kLanes * kColumns; ++i) flags[i] = kColumns > 4 && i % kColumns >= 3;
+    return flags;
+  }();
+  const Update u = update;  // a copy, which the stores below cannot alias
+  const auto step = [&](float* value_at, uint32_t* moments_at) AAG_INLINE {
+    for (int i = 0; i < kLanes * kColumns; i += kLanes) {
+      Real value = Real::load(value_at + i);
+      Bits moment = Bits::load(moments_at + i);
+      const Real rate = select(Real::load(&kIsRest[i]) > 0.f, u.sh_rest_rate, u.rates[field]);
+      adam(value, moment, Real::load(gradients + i), rate, u, lane_index() + Bits(start + i));
+      value.store(value_at + i);
+      moment.store(moments_at + i);
+    }
+  };
+  if (scene.count - first >= kLanes) return step(values, moments);
+  const int size = (scene.count - first) * kColumns;
+  float padded_values[kLanes * kColumns] = {};
+  uint32_t padded_moments[kLanes * kColumns] = {};
+  std::copy_n(values, size, padded_values), std::copy_n(moments, size, padded_moments);
+  step(padded_values, padded_moments);
+  std::copy_n(padded_values, size, values), std::copy_n(padded_moments, size, moments);
+}
+
+inline void update_gaussians(const Scene& scene, int first, Gaussian d, const Real* d_sh,
+                             const Update& update) {
+  if (perturbs(update)) {
+    const Gaussian g = activated(load_gaussians(scene.values, first, scene.count));
+    regularise(g, update, d);
+    const Vec3 mean = jittered_mean(g, update, lane_index() + Bits(first));
+    store_rows<3>(&mean.x, scene.values.of[kMeans], first, scene.count);
+  }
+  for_each_shape_field([&](Field field, auto width, int place) AAG_INLINE {
+    update_field<width()>(scene, first, field, reinterpret_cast<const Real*>(&d) + place, update);
+  });
+  with_sh_width(scene.sh_count, [&](auto width) AAG_INLINE {
+    update_field<width()>(scene, first, kSh, d_sh, update);
+  });
+}
+
+}  // namespace aag

@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Tests never download the LPIPS weights.
+os.environ["AA_GAUSSIANS_OFFLINE"] = "1"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real scenes and golden images that may lie beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the real scenes and golden images in ../shared")
+    return folder
