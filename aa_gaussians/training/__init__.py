@@ -1,0 +1,1 @@
+"""The optimisation of Gaussians against images. Knows nothing of nerfstudio."""
