@@ -154,8 +154,6 @@ class GaussianTrainerConfig(TrainerConfig):
             )
         self.pipeline.datamanager.validate()
         self.pipeline.model.validate()
-        self.pipeline.model.method(self.pipeline.as_published)
-        self.pipeline.model.recipe()
 
     def checkpoint_to_resume(self) -> Path | None:
         """The run's own last checkpoint, else the one that the load flags name."""

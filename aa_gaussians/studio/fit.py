@@ -71,6 +71,7 @@ class Fit:
             seed=seed,
             as_published=as_published,
             white_background=not self._random_background and self.background == _WHITE,
+            coarsest=max(levels) / min(levels),
             reduce=ranks.sum if ranks.count > 1 else None,
         )
         model.show(self.fitter, self.background)

@@ -80,6 +80,7 @@ class GaussianModelConfig(Recipe, ModelConfig):
         )
 
     def validate(self) -> None:
+        self.settled(self.method(as_published=False).name, as_published=False)  # both check theirs
         at_least = {"subpixels": 1, "num_downscales": 0, "resolution_schedule": 1}
         for name, least in at_least.items():
             if isinstance(value := getattr(self, name), int) and value < least:
