@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -21,6 +22,8 @@ def demo(output_dir: Path = Path("aa-gaussians-demo"), steps: int = 2000, size: 
         steps: Training steps for each of the two methods.
         size: The side of the training images, a multiple of 8.
     """
+    warnings.simplefilter("ignore", FutureWarning)  # torch's, about nerfstudio's imports
+
     from aa_gaussians.demo.run import run_demo
 
     run_demo(output_dir, steps, size)

@@ -19,7 +19,8 @@ from torch import Tensor
 from aa_gaussians.camera import Camera
 
 _FLOOR = -0.55
-_FENCE_RADIUS, _FENCE_TOP, _FENCE_WIRES = 0.88, 0.1, 44
+_FENCE_RADIUS, _FENCE_TOP = 0.88, 0.1
+_WIRE_RADIUS, _WIRE_SPACING = 0.01, 2 * math.pi / 40
 _BALLS = [  # centre, radius, and the two colours of the pattern
     ((0.0, 0.0, 0.0), 0.5, (0.85, 0.12, 0.1), (1.0, 0.95, 0.85)),
     ((0.15, -0.2, 0.68), 0.22, (0.05, 0.25, 0.75), (0.95, 0.8, 0.2)),
@@ -147,7 +148,10 @@ def _distances(eye: Tensor, directions: Tensor) -> Iterator[tuple[int, Tensor]]:
     half = (middle.square() - (eye[:2] @ eye[:2] - _FENCE_RADIUS**2) / flat).sqrt()
     for distance in (middle - half, middle + half):
         x, y, z = eye[:, None] + distance * directions
-        upright = torch.cos(torch.atan2(y, x) * _FENCE_WIRES) > 0.85
+        # An upright is round: a ray hits the nearest one if it passes close to its axis.
+        turn = (torch.atan2(y, x) / _WIRE_SPACING).round() * _WIRE_SPACING
+        x, y = x - _FENCE_RADIUS * turn.cos(), y - _FENCE_RADIUS * turn.sin()
+        upright = (x * directions[1] - y * directions[0]).square() < _WIRE_RADIUS**2 * flat
         rail = torch.cos((z - _FENCE_TOP + 0.012) * 30) > 0.93
         yield 1, distance.where((upright | rail) & (z > _FLOOR) & (z < _FENCE_TOP), math.nan)
 

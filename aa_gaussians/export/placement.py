@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 from scipy.spatial.transform import Rotation
-from scipy.special import lpmv
 from torch import Tensor
 
 from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.reference import sh_basis
 
 
 @dataclass(frozen=True)
@@ -57,20 +56,8 @@ class Similarity:
 def _sh_rotation(turn: Tensor, degree: int) -> Tensor:
     """The matrix [K, K] that gives a turned function's coefficients, solved from samples of it."""
     directions = torch.randn(64, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    turned, original = _sh_basis(directions @ turn.T, degree), _sh_basis(directions, degree)
+    directions /= directions.norm(dim=1, keepdim=True)
+    turned, original = (
+        sh_basis(d)[:, : (degree + 1) ** 2] for d in (directions @ turn.T, directions)
+    )
     return torch.linalg.lstsq(turned, original).solution.float()
-
-
-def _sh_basis(directions: Tensor, degree: int) -> Tensor:
-    """3DGS's basis [N, K]: the real spherical harmonics, with the Condon-Shortley phase."""
-    x, y, z = torch.nn.functional.normalize(directions).T
-    longitude = torch.atan2(y, x)
-    columns = []
-    for band in range(degree + 1):
-        for order in range(-band, band + 1):
-            m = abs(order)
-            weight = (2 * band + 1) / (2 * math.pi if m else 4 * math.pi)
-            weight *= math.factorial(band - m) / math.factorial(band + m)
-            wave = (m * longitude).sin() if order < 0 else (m * longitude).cos()
-            columns.append(math.sqrt(weight) * torch.from_numpy(lpmv(m, band, z.numpy())) * wave)
-    return torch.stack(columns, dim=1)

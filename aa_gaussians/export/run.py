@@ -17,6 +17,8 @@ from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
 from aa_gaussians.training.checkpoint import Run
 
+_VIEWER_CEILING = 35
+"""The low end of how well Spark and PlayCanvas match our image of a file that has their own filter."""
 _FARTHEST = 1000
 """Float32 blurs a scene whose centre is more than this many of its own radii from the origin."""
 
@@ -72,6 +74,8 @@ def export_run(
     psnr = likeness.psnr(placement.inverse()(load(output)))
     where = "this file" if viewer is None else f"a viewer with 2D filter {viewer}"
     print(f"PSNR against the model's own images, in {where}: {psnr:.1f} dB")
+    if viewer is not None and psnr > _VIEWER_CEILING:
+        print("A web viewer's own rounding and cut-offs usually limit that to 35 to 42 dB.")
     return psnr
 
 

@@ -98,7 +98,7 @@ class FileViewer:
         back = -np.eye(3)[1 if abs(up[2]) > 0.7 else 2]
         back -= up * (back @ up)
         with client.atomic():
-            client.camera.position = _VISER_RADIUS * (2.2 * back / np.linalg.norm(back) + 0.9 * up)
+            client.camera.position = _VISER_RADIUS * (2.7 * back / np.linalg.norm(back) + 1.1 * up)
             client.camera.look_at = np.zeros(3)
             client.camera.up_direction = up
             client.camera.fov = 1.0

@@ -66,10 +66,11 @@ class Frame:
         ]
         planes = [[self._enlarged(p) for p in (side.rgb, side.alpha, side.depth)] for side in sides]
         if len(sides) == 2:
-            column = min(int(settings.split * self.camera.width), self.camera.width - 1)
+            column = round(settings.split * self.camera.width)
             for left, right in zip(*planes, strict=True):
                 left[:, column:] = right[:, column:]
-            planes[0][0][:, column] = 0.5
+            if 0 < column < self.camera.width:
+                planes[0][0][:, column] = 0.5
         return Image(*planes[0])
 
     def sampling_rate(self) -> Tensor:

@@ -44,10 +44,10 @@ def render_through(
     What the rasterizer cannot draw directly is resampled from pinhole views with the same pixel
     size. Depth is along the axis for a pinhole, distorted or not, and along the ray otherwise.
     """
-    draw = partial(render, scene, method=method, background=background, subpixels=subpixels)
+    draw = partial(render, scene, method=method, subpixels=subpixels)
     on_rays = method.name == "aaa" and method.evaluate_3d
     if rays is None and (camera.projection == "pinhole" or on_rays):
-        return draw(camera)
+        return draw(camera, background=background)
     camera.validate()
     device = scene.means.device
     rays = (camera.rays() if rays is None else rays).to(device, torch.float32).reshape(-1, 3)
@@ -56,11 +56,13 @@ def render_through(
     if camera.projection == "pinhole" and _fits_one_pinhole(camera, rays):
         pixels = _sample_pinhole(draw, camera, torch.eye(3), rays)
     else:
-        pixels = _blend_pinholes(draw, camera, rays, torch.as_tensor(background).to(rays))
+        pixels = _blend_pinholes(draw, camera, rays)
     if camera.projection == "pinhole":
         pixels[:, 4] *= rays[:, 2]
     pixels = pixels.reshape(camera.height, camera.width, 5)
-    return Image(pixels[..., :3], pixels[..., 3].clamp(0, 1), pixels[..., 4])
+    # The background comes last, so that empty pixels have exactly its colour.
+    rgb = pixels[..., :3] + (1 - pixels[..., 3:4]) * torch.as_tensor(background).to(pixels)
+    return Image(rgb, pixels[..., 3].clamp(0, 1), pixels[..., 4])
 
 
 def _fits_one_pinhole(camera: Camera, rays: Tensor) -> bool:
@@ -69,9 +71,7 @@ def _fits_one_pinhole(camera: Camera, rays: Tensor) -> bool:
     return bool(sides.prod() <= _WIDEST_UNDISTORTION * len(rays))
 
 
-def _blend_pinholes(
-    draw: Callable[[Camera], Image], camera: Camera, rays: Tensor, background: Tensor
-) -> Tensor:
+def _blend_pinholes(draw: Callable[[Camera], Image], camera: Camera, rays: Tensor) -> Tensor:
     best = rays.new_zeros(len(rays))
     for axis in _AXES.to(rays):
         best = best.maximum(rays @ axis)
@@ -88,8 +88,7 @@ def _blend_pinholes(
         share = weight[chosen, None]
         total.index_add_(0, chosen, share * _sample_pinhole(draw, camera, turn, rays[chosen]))
         weights.index_add_(0, chosen, share)
-    empty = torch.cat([background, background.new_zeros(2)])
-    return torch.where(weights > 0, total / weights, empty)
+    return total / weights.clamp_min(1e-12)
 
 
 def _sample_pinhole(
