@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,29 +14,37 @@ from aa_gaussians.camera import Camera
 from aa_gaussians.studio.model import GaussianModelConfig
 from aa_gaussians.training.distributed import Ranks
 from aa_gaussians.training.exposure import roughness
-from aa_gaussians.training.photos import Photo
+from aa_gaussians.training.rig import Rig
 from aa_gaussians.training.row_adam import RowAdam
 
 _WARM_UP = 1 / 30
 """The share of a run over which the rates rise from zero, while the scene is still a haze."""
 _FINAL_RATE = 0.03
+_USUAL_VISITS, _FEWEST_VISITS = 300, 10
+"""A photo's row moves only when it is drawn, so with fewer visits it takes longer steps."""
 _ROUGHNESS_WEIGHT = 10.0
 
 
-def _rate(progress: float) -> float:
-    return min(1.0, progress / _WARM_UP) * _FINAL_RATE**progress
+def rate_factor(progress: float, visits: float) -> float:
+    """What multiplies the learning rates, in a run that draws each view `visits` times."""
+    hurry = math.sqrt(_USUAL_VISITS / min(max(visits, _FEWEST_VISITS), _USUAL_VISITS))
+    return hurry * min(1.0, progress / _WARM_UP) * _FINAL_RATE**progress
 
 
 class Poses:
     """A row is nerfstudio's adjustment: a shift, then a turn about the camera, in world axes."""
 
-    def __init__(self, config: GaussianModelConfig, photos: Sequence[Photo], ranks: Ranks) -> None:
-        self._config = config
-        self.adam = RowAdam(torch.zeros(len(photos), 6), ranks)
+    def __init__(
+        self,
+        config: GaussianModelConfig,
+        cameras: Sequence[Camera],
+        photos: Sequence[int],
+        points: Tensor,
+        ranks: Ranks,
+    ) -> None:
+        self._config, self._rig = config, Rig(cameras, photos, points)
+        self.adam = RowAdam(torch.zeros(max(photos) + 1, 6), ranks, self._rig.pixel_steps)
         self._exp = exp_map_SE3 if config.camera_optimizer.mode == "SE3" else exp_map_SO3xR3
-        centres = torch.linalg.inv(torch.stack([photo.viewmat for photo in photos]))[:, :3, 3]
-        spread = float((centres - centres.mean(dim=0)).norm(dim=1).max())
-        self._units = torch.tensor([spread] * 3 + [1.0] * 3)
 
     def apply(self, row: Tensor, camera: Camera) -> Camera:
         adjustment = self._exp(row[None])[0]
@@ -44,11 +53,12 @@ class Poses:
         top = torch.cat([rotation, translation[:, None]], dim=1)
         return replace(camera, viewmat=torch.cat([top, camera.viewmat[3:]]))
 
-    def step(self, photo: int, row: Tensor, progress: float) -> None:
+    def step(self, photo: int, row: Tensor, factor: float) -> None:
         penalties = self._config.camera_optimizer
         shift, turn = row[:3].norm(), row[3:].norm()
         (penalties.trans_l2_penalty * shift + penalties.rot_l2_penalty * turn).backward()
-        self.adam.step(photo, row, self._config.pose_lr * _rate(progress) * self._units)
+        self.adam.step(photo, row, self._config.pose_lr * factor)
+        self.adam.table -= self._rig.drift(self.adam.table)
 
 
 class Exposures:
@@ -61,6 +71,6 @@ class Exposures:
         across, down, luminance = config.grid_shape
         self.adam = RowAdam(torch.zeros(count, 12, luminance, down, across, device=device), ranks)
 
-    def step(self, view: int, row: Tensor, progress: float) -> None:
+    def step(self, view: int, row: Tensor, factor: float) -> None:
         (_ROUGHNESS_WEIGHT * roughness(row)).backward()
-        self.adam.step(view, row, self._config.grid_lr * _rate(progress))
+        self.adam.step(view, row, self._config.grid_lr * factor)

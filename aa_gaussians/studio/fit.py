@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aa_gaussians.studio.corrections import Exposures, Poses
+from aa_gaussians.studio.corrections import Exposures, Poses, rate_factor
 from aa_gaussians.studio.pipeline import GaussianPipeline
 from aa_gaussians.training.checkpoint import CheckpointError, pack_cameras
 from aa_gaussians.training.distributed import Ranks
@@ -62,8 +62,9 @@ class Fit:
         self.seed_point_count = 0 if points is None else len(points)
         papers_cube = as_published and self._capture.is_blender
         half_side = _BLENDER_HALF_SIDE * self._capture.scale if papers_cube else None
+        start = initial_gaussians(self._cameras, points, colours, seed, half_side)
         self.fitter = Fitter(
-            initial_gaussians(self._cameras, points, colours, seed, half_side).to(pipeline.device),
+            start.to(pipeline.device),
             self._cameras,
             model.method,
             config.recipe(),
@@ -76,9 +77,11 @@ class Fit:
         )
         model.show(self.fitter, self.background)
 
+        self._visits = steps * ranks.count / len(self._views)
         self._poses = self._exposures = None
         if config.camera_optimizer.mode != "off":
-            self._poses = Poses(config, self._capture.train, ranks)
+            photos = [view.photo_index for view in self._views]
+            self._poses = Poses(config, self._cameras, photos, start.means, ranks)
             model.show_poses(self._poses.adam.table)
         if config.use_bilateral_grid:
             self._exposures = Exposures(config, len(self._views), pipeline.device, ranks)
@@ -112,9 +115,9 @@ class Fit:
         background = random_colour if self._random_background else self.background
         loss = self.fitter.step(camera, image, background, mask, correct)
         if self._poses:
-            self._poses.step(photo, pose, progress)
+            self._poses.step(photo, pose, rate_factor(progress, self._visits))
         if self._exposures:
-            self._exposures.step(index, grid, progress)
+            self._exposures.step(index, grid, rate_factor(progress, self._visits))
         return loss, camera.width * camera.height
 
     def thumbnail(self, photo: int) -> np.ndarray:

@@ -47,13 +47,13 @@ class GaussianModelConfig(Recipe, ModelConfig):
     """The resolution doubles after each this many steps of a full run (30000)."""
     camera_optimizer: CameraOptimizerConfig = field(default_factory=CameraOptimizerConfig)
     """Refine the poses of the training photos."""
-    pose_lr: float = 3e-3
-    """The learning rate of poses: in radians, and in units of the cameras' spread."""
+    pose_lr: float = 0.15
+    """The learning rate of poses: about how many pixels an update moves the image by."""
     use_bilateral_grid: bool = False
     """Correct each training photo's exposure and colour with a bilateral grid."""
     grid_shape: tuple[int, int, int] = (16, 16, 8)
     """The bilateral grid's cells across, down and in luminance."""
-    grid_lr: float = 1e-2
+    grid_lr: float = 5e-3
     """The learning rate of the bilateral grids."""
     color_corrected_metrics: bool = False
     """Also score each image after fitting its colours to the photo's, as cc_psnr and so on."""

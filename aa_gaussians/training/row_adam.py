@@ -12,10 +12,13 @@ _BETAS = (0.8, 0.99)
 
 
 class RowAdam:
-    """Touches only the row in use, so a step costs the same for any number of photos."""
+    """Touches only the row in use, so a step costs the same for any number of photos.
 
-    def __init__(self, table: Tensor, ranks: Ranks) -> None:
-        self.table, self._ranks = table, ranks
+    With `bases` [rows, D, D], a row moves along the columns of its basis, not along its own axes.
+    """
+
+    def __init__(self, table: Tensor, ranks: Ranks, bases: Tensor | None = None) -> None:
+        self.table, self._ranks, self._bases = table, ranks, bases
         self._moments = table.new_zeros(2, *table.shape)
         self._visits = torch.zeros(len(table), dtype=torch.int64)
 
@@ -23,9 +26,11 @@ class RowAdam:
         """A copy of a row to compute a gradient with."""
         return self.table[index].clone().requires_grad_()
 
-    def step(self, index: int, used: Tensor, rate: float | Tensor) -> None:
+    def step(self, index: int, used: Tensor, rate: float) -> None:
         """Apply the gradient of a copy from `row`, and those of the other ranks' copies."""
         gradient = torch.zeros_like(used) if used.grad is None else used.grad
+        if self._bases is not None:
+            gradient = gradient @ self._bases[index]
         indices = self._ranks.gather(torch.tensor(index)).tolist()
         gradients = self._ranks.gather(gradient.nan_to_num(0, 0, 0))
         for row, each in zip(indices, gradients, strict=True):
@@ -34,7 +39,8 @@ class RowAdam:
             first.lerp_(each, 1 - _BETAS[0])
             second.lerp_(each.square(), 1 - _BETAS[1])
             bias1, bias2 = (1 - beta ** int(self._visits[row]) for beta in _BETAS)
-            self.table[row] -= rate / bias1 * first / ((second / bias2).sqrt() + 1e-15)
+            change = rate / bias1 * first / ((second / bias2).sqrt() + 1e-15)
+            self.table[row] -= change if self._bases is None else self._bases[row] @ change
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"table": self.table, "moments": self._moments, "visits": self._visits}

@@ -39,6 +39,7 @@ EVERYTHING = {
     "model__camera_optimizer__mode": "SO3xR3",
     "model__use_bilateral_grid": True,
     "machine__seed": 7,
+    "model__max_gaussians": None,
 }
 
 
@@ -55,9 +56,10 @@ def test_a_stopped_run_resumes_as_the_same_run(method, number, flags, plain, aft
     first = tmp_path / "stopped/plain" / method / "run"
     assert last_state(first)[0] == 46
     # Neither the flags nor the total are repeated.
-    resumed = train(plain, tmp_path / "resumed", method, None, load_dir=first / "nerfstudio_models")
+    again = {"recipe": {}, "load_dir": first / "nerfstudio_models"}
+    resumed = train(plain, tmp_path / "resumed", method, None, **again)
     assert last_state(resumed)[0] == 199
-    assert len(load_run(resumed).scene) != len(load_run(first).scene)
+    assert len(load_run(resumed).scene) != len(load_run(first).scene)  # it densified again
     assert_same(last_state(resumed)[1], last_state(unbroken)[1])
 
 
@@ -140,7 +142,7 @@ def test_a_non_finite_loss_is_reported_and_does_no_harm(plain, after_step, tmp_p
     after_step(12, mend)
     run = train(plain, tmp_path)
     assert "The loss was not finite in 2 of the steps" in capsys.readouterr().out
-    assert runs.true_psnr(run) > 24
+    assert runs.true_psnr(run) > runs.GOOD
 
 
 class _RunsCode:

@@ -4,7 +4,7 @@ import subprocess
 import time
 
 import torch
-from runs import command, last_state, one_thread, train, true_psnr
+from runs import brisk_flags, command, last_state, one_thread, train, true_psnr
 
 from aa_gaussians.training.checkpoint import load_run
 from aa_gaussians.training.distributed import Ranks
@@ -16,7 +16,9 @@ def test_two_processes_stay_identical_through_a_resume_and_score_as_one(plain, t
     flags = "--machine.num-devices 2 --machine.device-type cpu --vis tensorboard --timestamp run"
     flags += " --max-num-iterations 600 --steps-per-save 10"
     arguments = ["mip-splatting", "--data", plain, "--output-dir", tmp_path / "two", *flags.split()]
-    with subprocess.Popen(command("ns-train", *arguments), env=one_thread()) as process:
+    with subprocess.Popen(
+        command("ns-train", *arguments, *brisk_flags()), env=one_thread()
+    ) as process:
         while not any(run.glob("*/*.ckpt")):
             assert process.poll() is None
             time.sleep(0.01)
@@ -28,7 +30,8 @@ def test_two_processes_stay_identical_through_a_resume_and_score_as_one(plain, t
     train(plain, tmp_path / "two", steps=600, steps_per_save=10, machine__num_devices=2)
     assert last_state(run)[0] == 599 and len(load_run(run).scene) > len(stopped.scene)
     assert json.loads((run / "scores.json").read_text())["psnr"] > 20
-    assert true_psnr(run) > true_psnr(train(plain, tmp_path / "one", steps=1200)) - 0.3
+    two, one = true_psnr(run), true_psnr(train(plain, tmp_path / "one", steps=1200))
+    assert two > one - 0.3
 
 
 def test_ranks_that_differ_in_one_bit_are_told_apart():

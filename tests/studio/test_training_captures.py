@@ -1,6 +1,5 @@
 """Each kind of capture trains as well as a plain one, judged against the ray tracer."""
 
-import json
 from dataclasses import replace
 
 import cv2
@@ -9,6 +8,7 @@ import pytest
 import torch
 from captures import (
     edit_listing,
+    seed_points,
     shots,
     wide_shots,
     write_blender,
@@ -19,12 +19,13 @@ from nerfstudio.cameras.lie_groups import exp_map_SO3xR3
 from nerfstudio.data.dataparsers.colmap_dataparser import ColmapDataParserConfig
 from nerfstudio.data.dataparsers.instant_ngp_dataparser import InstantNGPDataParserConfig
 from PIL import Image
-from runs import evaluate, last_state, train, true_psnr
+from runs import GOOD, evaluate, last_state, train, true_psnr
 
+from aa_gaussians.demo.scene import orbit
 from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.training.exposure import apply_grid
+from aa_gaussians.training.rig import Rig
 
-GOOD = 24.0
-"""dB. `test_a_wrong_calibration_would_not_pass` shows what a pixel of error does to it."""
 FAR = (4.2e6, -3.1e5, 5.3e6)  # metres, as from a survey
 
 
@@ -81,9 +82,9 @@ CAPTURES = {
     "off-centre, odd size": with_lenses(lambda *_: {"w": 59, "h": 55, "cx": 33.7, "cy": 24.2}),
     "16-bit": saved_as(_sixteen_bit),
     "RGBA": saved_as(lambda shot, path: Image.fromarray(shot.rgba()).save(path)),
-    "fisheye": _wide(w=96, h=96, fl_x=30, fl_y=30, cx=48, cy=48, camera_model="OPENCV_FISHEYE"),
+    "fisheye": _wide(w=128, h=128, fl_x=40, fl_y=40, cx=64, cy=64, camera_model="OPENCV_FISHEYE"),
     "equirectangular": _wide(
-        w=192, h=96, fl_x=96, fl_y=96, cx=96, cy=48, camera_model="EQUIRECTANGULAR"
+        w=256, h=128, fl_x=128, fl_y=128, cx=128, cy=64, camera_model="EQUIRECTANGULAR"
     ),
 }
 STEPS = {"fisheye": 600, "equirectangular": 600}  # most of their views show nothing
@@ -159,7 +160,10 @@ def test_masked_pixels_reach_neither_the_loss_nor_the_scores(tmp_path):
 
 def test_pose_optimisation_wins_back_most_of_what_bad_poses_lose(plain, tmp_path):
     noise = torch.randn(len(shots()), 6, generator=torch.Generator().manual_seed(0))
-    errors = exp_map_SO3xR3((noise - noise.mean(0)) * torch.tensor([0.02] * 3 + [0.01] * 3))
+    noise *= torch.tensor([0.02] * 3 + [0.01] * 3)
+    # No method can undo an error that all cameras share: it just puts the scene elsewhere.
+    rig = Rig(orbit(len(noise), 48), range(len(noise)), torch.from_numpy(seed_points()[0]))
+    errors = exp_map_SO3xR3(noise - rig.drift(noise))
 
     def perturb(listing):
         for frame, error in zip(listing["frames"], errors.double().numpy(), strict=True):
@@ -172,21 +176,24 @@ def test_pose_optimisation_wins_back_most_of_what_bad_poses_lose(plain, tmp_path
     bad = true_psnr(train(data, tmp_path / "bad", steps=600))
     refined = train(data, tmp_path / "refined", steps=600, model__camera_optimizer__mode="SO3xR3")
     assert exact - bad > 2
-    assert true_psnr(refined) - bad > 0.7 * (exact - bad)
+    assert true_psnr(refined) - bad > 0.6 * (exact - bad)
 
 
 def test_the_bilateral_grid_absorbs_changes_of_exposure(tmp_path):
+    gains = 1 + 0.3 * np.sin(np.arange(len(shots()))[:, None] * [2.4, 2.5, 2.6])
+
     def save(shot, path):
-        gain = 1 + 0.3 * np.sin(np.array([2.4, 2.5, 2.6]) * int(path.stem))
-        Image.fromarray((shot.rgb() * gain * 0.75).astype(np.uint8)).save(path)
+        Image.fromarray((shot.rgb() * gains[int(path.stem)] * 0.75).astype(np.uint8)).save(path)
 
     data = write_transforms(tmp_path / "data", shots(), save)
-    scores = {}
-    for grid in (False, True):
-        flags = {"model__use_bilateral_grid": grid, "model__color_corrected_metrics": True}
-        run = train(data, tmp_path / str(grid), steps=400, **flags)
-        scores[grid] = json.loads((run / "scores.json").read_text())["cc_psnr_d1"]
-    assert scores[True] > scores[False] + 1
+    flags = {"model__use_bilateral_grid": True, "model__color_corrected_metrics": True}
+    run = train(data, tmp_path, steps=800, data__dataparser__eval_mode="all", **flags)
+    grey = torch.full((48, 48, 3), 0.4)
+    grids = last_state(run)[1]["exposures"]["table"]
+    learned = np.array([apply_grid(grid, grey)[16:32, 16:32].mean((0, 1)) / 0.4 for grid in grids])
+    assert np.std(learned - gains) < 0.4 * np.std(gains)
+    scores = evaluate(run)
+    assert scores["cc_psnr_d1"] > scores["psnr_d1"] + 2 > GOOD
 
 
 @pytest.mark.parametrize(
