@@ -76,7 +76,7 @@ def export(
         run: A run's folder, its config.yml, or a checkpoint.
         output: The file to write, ending in .ply or .spz.
         lossless: Keep the 3D filter in a filter_3D column, where by default it is baked in.
-        viewer: Adapt the scene to viewers with this 2D filter: 0.1 (Brush), 0.3 (Spark), none.
+        viewer: Adapt to viewers with this 2D filter, or none: 0.1 (Brush, PlayCanvas), 0.3 (Spark).
         coordinates: The dataset's own, or the turned and rescaled ones that nerfstudio trains in.
         steps: The length of the fit that --for runs.
     """

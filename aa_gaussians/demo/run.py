@@ -49,7 +49,7 @@ def run_demo(folder: Path, steps: int, size: int) -> None:
     sheet.save(folder / "demo.png")
 
     print("\nPSNR on held-out views" + "".join(f"{f'1/{n}':>7}" for n in (1, 2, 4, 8)))
-    for name, score in scores.items():
+    for name, score in zip(("classic", "mip with sub-pixels"), scores.values(), strict=True):
         print(f"{name:<22}" + "".join(f"{score[f'psnr_d{n}']:7.1f}" for n in (1, 2, 4, 8)))
     print(f"\nPicture: {folder / 'demo.png'}\nScores:  {folder / 'demo-scores.json'}")
     print(f"Look around with: aa-gaussians view {shlex.quote(str(folder / 'demo.ply'))}")

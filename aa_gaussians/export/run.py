@@ -18,7 +18,7 @@ from aa_gaussians.method import Method
 from aa_gaussians.training.checkpoint import Run
 
 _VIEWER_CEILING = 35
-"""The low end of how well Spark and PlayCanvas match our image of a file that has their own filter."""
+"""The least that Spark and PlayCanvas score against our image of a file with their own filter."""
 _FARTHEST = 1000
 """Float32 blurs a scene whose centre is more than this many of its own radii from the origin."""
 

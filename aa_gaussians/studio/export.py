@@ -66,6 +66,11 @@ class ExportableModel(SplatfactoModel):
         return self.features_dc
 
     @property
+    def shs_rest(self) -> Tensor:
+        """Empty. Only ns-export reads this, to gather columns that our writer does not use."""
+        return self.features_rest[:, :0]
+
+    @property
     def colors(self) -> Tensor:
         return SH_C0 * self.features_dc + 0.5
 
