@@ -13,7 +13,7 @@ from torch import Tensor
 from aa_gaussians.camera import Camera
 from aa_gaussians.studio.model import GaussianModelConfig
 from aa_gaussians.training.distributed import Ranks
-from aa_gaussians.training.exposure import roughness
+from aa_gaussians.training.exposure import apply_grid, roughness
 from aa_gaussians.training.rig import Rig
 from aa_gaussians.training.row_adam import RowAdam
 
@@ -23,6 +23,7 @@ _FINAL_RATE = 0.03
 _USUAL_VISITS, _FEWEST_VISITS = 300, 10
 """A photo's row moves only when it is drawn, so with fewer visits it takes longer steps."""
 _ROUGHNESS_WEIGHT = 10.0
+_CELL_RATE = 0.1
 
 
 def rate_factor(progress: float, visits: float) -> float:
@@ -62,15 +63,25 @@ class Poses:
 
 
 class Exposures:
-    """A row is a bilateral grid."""
+    """A row is [12, 1 + cells]: a colour map for the whole view, then what each cell adds to it.
+
+    Exposure and white balance are learned quickly and the cells slowly. Cells that move as fast
+    make up for what the young scene lacks, and the scene never learns it.
+    """
 
     def __init__(
         self, config: GaussianModelConfig, count: int, device: torch.device, ranks: Ranks
     ) -> None:
-        self._config = config
-        across, down, luminance = config.grid_shape
-        self.adam = RowAdam(torch.zeros(count, 12, luminance, down, across, device=device), ranks)
+        self._shape = config.grid_shape[::-1]
+        cells = math.prod(self._shape)
+        self.adam = RowAdam(torch.zeros(count, 12, 1 + cells, device=device), ranks)
+        self._rates = config.grid_lr * torch.tensor([1.0] + [_CELL_RATE] * cells, device=device)
+
+    def apply(self, row: Tensor, rgb: Tensor) -> Tensor:
+        return apply_grid((row[:, :1] + row[:, 1:]).view(12, *self._shape), rgb)
 
     def step(self, view: int, row: Tensor, factor: float) -> None:
-        (_ROUGHNESS_WEIGHT * roughness(row)).backward()
-        self.adam.step(view, row, self._config.grid_lr * factor)
+        (_ROUGHNESS_WEIGHT * roughness(row[:, 1:].view(12, *self._shape))).backward()
+        self.adam.step(view, row, self._rates * factor)
+        # The scene keeps the photos' average colours.
+        self.adam.table[..., 0] -= self.adam.table[..., 0].mean(dim=0)

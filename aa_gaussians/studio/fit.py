@@ -14,7 +14,6 @@ from aa_gaussians.studio.pipeline import GaussianPipeline
 from aa_gaussians.training.checkpoint import CheckpointError, pack_cameras
 from aa_gaussians.training.distributed import Ranks
 from aa_gaussians.training.draws import Draws
-from aa_gaussians.training.exposure import apply_grid
 from aa_gaussians.training.fitter import Fitter
 from aa_gaussians.training.image_cache import ImageCache
 from aa_gaussians.training.initialise import initial_gaussians
@@ -111,7 +110,7 @@ class Fit:
             camera = self._poses.apply(pose, camera)
         if self._exposures:
             grid = self._exposures.adam.row(index)
-            correct = partial(apply_grid, grid)
+            correct = partial(self._exposures.apply, grid)
         background = random_colour if self._random_background else self.background
         loss = self.fitter.step(camera, image, background, mask, correct)
         if self._poses:

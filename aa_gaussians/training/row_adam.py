@@ -26,7 +26,7 @@ class RowAdam:
         """A copy of a row to compute a gradient with."""
         return self.table[index].clone().requires_grad_()
 
-    def step(self, index: int, used: Tensor, rate: float) -> None:
+    def step(self, index: int, used: Tensor, rate: float | Tensor) -> None:
         """Apply the gradient of a copy from `row`, and those of the other ranks' copies."""
         gradient = torch.zeros_like(used) if used.grad is None else used.grad
         if self._bases is not None:

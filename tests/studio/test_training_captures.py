@@ -187,11 +187,15 @@ def test_the_bilateral_grid_absorbs_changes_of_exposure(tmp_path):
 
     data = write_transforms(tmp_path / "data", shots(), save)
     flags = {"model__use_bilateral_grid": True, "model__color_corrected_metrics": True}
-    run = train(data, tmp_path, steps=800, data__dataparser__eval_mode="all", **flags)
-    grey = torch.full((48, 48, 3), 0.4)
-    grids = last_state(run)[1]["exposures"]["table"]
-    learned = np.array([apply_grid(grid, grey)[16:32, 16:32].mean((0, 1)) / 0.4 for grid in grids])
-    assert np.std(learned - gains) < 0.4 * np.std(gains)
+    run = train(data, tmp_path, steps=400, data__dataparser__eval_mode="all", **flags)
+    rows, before, after = last_state(run)[1]["exposures"]["table"], 0, 0
+    for shot, gain, row in zip(shots(), gains, rows, strict=True):
+        clean = torch.from_numpy(shot.rgb()) / 255 * 0.75
+        exposed = clean * torch.from_numpy(gain)
+        before += (clean - exposed).square().sum()
+        grid = (row[:, :1] + row[:, 1:]).view(12, 8, 16, 16)
+        after += (apply_grid(grid, clean) - exposed).square().sum()
+    assert after < 0.5 * before
     scores = evaluate(run)
     assert scores["cc_psnr_d1"] > scores["psnr_d1"] + 2 > GOOD
 
