@@ -6,6 +6,7 @@ config shows it a single process, which is this machine's first rank and starts 
 
 from __future__ import annotations
 
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ def plain_errors() -> Iterator[None]:
         yield
     except (CaptureError, CheckpointError, FloatingPointError) as error:
         sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:  # ns-train would print one, and exit as if it had succeeded
+        sys.exit(128 + signal.SIGINT)
 
 
 def _run_other_rank(index: int, config: GaussianTrainerConfig, url: str) -> None:

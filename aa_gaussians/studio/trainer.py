@@ -163,7 +163,10 @@ class GaussianTrainer(Trainer):
     def _serve_viewer(self, pixels: int) -> None:
         if getattr(self.viewer_state, "render_statemachines", True):
             time.sleep(1e-4)  # locks are not fair: without a gap, a waiting frame never gets it
-        self.viewer_state.update_scene(self.step, pixels)
+        try:
+            self.viewer_state.update_scene(self.step, pixels)
+        except Exception as error:  # it races with browsers that come and go
+            say(f"The viewer missed an update ({error!r}). Training goes on.", "yellow")
 
     def _report(
         self, progress: TrainingProgress, losses: list[float], seconds: float, pixels: int
@@ -218,7 +221,7 @@ class GaussianTrainer(Trainer):
         """Save the state after the last step. Every rank calls this, and the first one writes."""
         fitter = self.fit.fitter
         with self.train_lock:
-            if not fitter.finite():
+            if not len(fitter) or not fitter.finite():
                 self._contain_non_finite()
             self._require_identical_ranks("The state was not saved.")
             state = self.fit.state_dict() | {"settings": self.config.settings()}
@@ -229,9 +232,11 @@ class GaussianTrainer(Trainer):
     def _contain_non_finite(self) -> None:
         fitter = self.fit.fitter
         dropped = fitter.drop_non_finite()
-        if dropped > len(fitter) or not fitter.finite():
+        if dropped >= len(fitter):
             kept = f"; {self._saved} holds the last good state" if self._saved else ""
-            raise FloatingPointError(f"Most Gaussians are not finite at step {self.step}{kept}")
+            raise FloatingPointError(
+                f"Most Gaussians are gone or not finite at step {self.step}{kept}"
+            )
         say(f"Removed {dropped} Gaussians with non-finite values at step {self.step}", "yellow")
 
     def _require_identical_ranks(self, advice: str) -> None:

@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import captures
 import pytest
@@ -99,6 +100,18 @@ def test_a_full_disk_keeps_the_last_checkpoint(plain, after_step, tmp_path, caps
         train(plain, tmp_path, steps=30, steps_per_save=10)
     assert "Training goes on" in capsys.readouterr().out
     assert load_run(run).step == 9 and evaluate(run)["psnr"] > 10
+
+
+def test_a_run_resumed_with_a_lower_cap_keeps_to_it(plain, plain_run, tmp_path):
+    run = train(plain, tmp_path, steps=210, load_dir=plain_run, model__max_gaussians=1000)
+    assert len(load_run(run).scene) <= 1000 < len(load_run(plain_run).scene)
+
+
+def test_a_failing_viewer_does_not_end_the_run(plain, monkeypatch, tmp_path):
+    monkeypatch.setattr("nerfstudio.engine.trainer.ViewerState", viewer := MagicMock())
+    viewer.return_value.update_scene.side_effect = KeyError("a browser left")
+    assert load_run(train(plain, tmp_path, steps=3, vis="viewer")).step == 2
+    assert viewer.return_value.update_scene.call_count == 3
 
 
 def test_an_unreadable_photo_stops_the_run_with_its_progress_saved(plain, after_step, tmp_path):
