@@ -25,6 +25,7 @@ class Scored:
     scores: dict[str, float]
     truth: Tensor
     image: Tensor
+    mask: Tensor | None
 
     def side_by_side(self) -> Tensor:
         return torch.cat([self.truth, self.image], dim=1)
@@ -64,7 +65,7 @@ def score_view(
         if scores and model.config.color_corrected_metrics:
             fitted = fit_colours(image, truth, mask)
             scores |= {f"cc_{k}": v for k, v in image_scores(fitted, truth, mask, lpips).items()}
-        yield Scored(level, scores | {"fps": fps}, truth, image)
+        yield Scored(level, scores | {"fps": fps}, truth, image, mask)
 
 
 def summarise(views: Sequence[dict[int, dict[str, float]]], with_std: bool) -> dict[str, float]:

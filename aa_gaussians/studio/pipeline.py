@@ -75,7 +75,7 @@ class GaussianPipeline(VanillaPipeline):
         return {}
 
     @cached_property
-    def _lpips(self) -> Lpips | None:
+    def lpips(self) -> Lpips | None:
         training = self.test_mode == "val"  # which must not wait on a network
         try:
             return Lpips(self.config.as_published, self.device, download=not training)
@@ -86,7 +86,7 @@ class GaussianPipeline(VanillaPipeline):
 
     def _score(self, view: View) -> list[Scored]:
         levels = self.datamanager.config.eval_downscales
-        return list(score_view(self.model, view, levels, self.config.as_published, self._lpips))
+        return list(score_view(self.model, view, levels, self.config.as_published, self.lpips))
 
     def get_eval_image_metrics_and_images(
         self, step: int
