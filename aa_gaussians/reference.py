@@ -129,8 +129,7 @@ class _View:
         if method.name == "analytic":
             variances, vectors = torch.linalg.eigh(covariance)
             u, sigma = torch.einsum("pni,nij->pnj", d, vectors), variances.sqrt()
-            window = sigma * (_logistic((u + 0.5) / sigma) - _logistic((u - 0.5) / sigma))
-            response = 2 * math.pi * window.prod(-1)
+            response = window_integral(u, sigma).prod(-1)
         else:
             widened = covariance + method.screen_variance * torch.eye(2).to(covariance)
             pull = torch.einsum("pni,nij->pnj", d, torch.linalg.inv(widened))
@@ -153,6 +152,20 @@ class _View:
         camera_outside = b.square().sum(-1) > 2 * torch.log(self.opacities / MIN_ALPHA)
         alpha = self.opacities * response * (camera_outside & (t > NEAR))
         return alpha, t, t if self.method.sort_per_pixel else self.centres[:, 2].clamp_min(NEAR)
+
+
+def logistic_window(u: Tensor, sigma: Tensor) -> Tensor:
+    """The paper's integral of exp(-x^2 / 2 sigma^2) from u - 1/2 to u + 1/2."""
+    difference = _logistic((u + 0.5) / sigma) - _logistic((u - 0.5) / sigma)
+    return math.sqrt(2 * math.pi) * sigma * difference
+
+
+def window_integral(u: Tensor, sigma: Tensor) -> Tensor:
+    """The same, fading from sigma = 1 to 1.11 into a Gaussian, which is nearer the truth there."""
+    widened = sigma.square() + 1 / 12
+    gaussian = sigma / widened.sqrt() * torch.exp(-0.5 * u.square() / widened)
+    share = ((0.5 / sigma - 0.45) / 0.05).clamp(0, 1)
+    return share * logistic_window(u, sigma) + (1 - share) * gaussian
 
 
 def _logistic(x: Tensor) -> Tensor:

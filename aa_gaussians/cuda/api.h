@@ -116,7 +116,7 @@ inline void stage(Context context, const char* name) {
 
 // Gives device memory that stays valid until the same slot is asked for again.
 using Allocator = std::function<void*(int slot, size_t bytes)>;
-constexpr int kAllocatorSlots = 4;
+constexpr int kAllocatorSlots = 3;
 
 // Holds what a forward pass leaves for its backward pass, and reuses the memory between frames.
 class Rasterizer {

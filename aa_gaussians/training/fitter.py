@@ -27,10 +27,10 @@ _BETA1, _BETA2 = 0.9, 0.999  # as in cuda/math/update.h
 _FIRST_DENSIFICATION, _RESET_EVERY, _SH_EVERY = 500, 3_000, 1_000  # steps of a full run
 _RATES_EVERY, _SORT_EVERY = 100, 500  # actual steps
 _FINAL_MEANS_LR = 0.01
+_FULL_CAP_AT = 0.8  # of the way through densification
 _RATIO_WEIGHT = 0.01  # splatfacto applies 0.1 on every tenth step
 # MCMC's noise and scale penalty have units of length, and were tuned on scenes about this large.
 _MCMC_EXTENT = 5.0
-_PIXELS_PER_MCMC_GAUSSIAN, _MOST_MCMC_GAUSSIANS = 200, 3_000_000
 # Parameters and moments, their copy while densifying, the rasterizer's scratch, and room to spare.
 _BYTES_PER_GAUSSIAN = 2_500
 
@@ -39,7 +39,7 @@ class Fitter:
     """Fits Gaussians to images, one view a step, on the scene's device.
 
     `cameras` are the training views at the finest level, and the coarsest level is `coarsest`
-    times smaller. A scene without a `method` counts as untrained. `reduce` sums a tensor in place
+    times smaller.  `reduce` sums a tensor in place
     over all ranks, which stay identical if they share a seed.
     """
 
@@ -57,19 +57,20 @@ class Fitter:
         coarsest: float = 1.0,
     ) -> None:
         scene.validate()
-        self.method, self.settings = method, recipe.settled(method.name, as_published)
-        self.device, self.steps_done = scene.means.device, 0
+        self.method, self.device, self.steps_done = method, scene.means.device, 0
         self._seed, self._reduce, self._coarsest = seed, reduce, coarsest
-        self._white_background = white_background
+        self._white_background, self._as_published = white_background, as_published
         self._rasterizer = Rasterizer(self.device)
         self._cameras = camera_table(cameras).to(self.device)
         self._schedule = Schedule(total_steps, round(self._sum_over_ranks(1.0)))
+        views = total_steps * self._schedule.ranks
+        self.settings = recipe.settled(method.name, as_published, views)
         self._extent = _extent(cameras, None if as_published else scene.means)
         self._cap = self._choose_cap(cameras, len(scene))
 
         if len(scene) > self._cap:
             scene = scene[torch.randperm(len(scene), generator=self._generator())[: self._cap]]
-        if self._uses_mcmc and scene.method is None:
+        if self._uses_mcmc and as_published:
             opacities = torch.full_like(scene.opacities, mcmc.INITIAL_OPACITY)
             scene = replace(scene, scales=scene.scales * mcmc.INITIAL_SHRINK, opacities=opacities)
         parameters = Parameters.of(scene)
@@ -130,7 +131,12 @@ class Fitter:
             return {name: moved(value) for name, value in item.items()}
 
         self.steps_done, self._seed = state["steps_done"], state["seed"]
-        self._adopt(Parameters(**moved(state["parameters"])))
+        parameters = Parameters(**moved(state["parameters"]))
+        cap = self.settings.max_gaussians
+        if cap is not None and len(parameters) > cap:
+            by_opacity = parameters.values["opacities"].argsort(descending=True, stable=True)
+            parameters = parameters.take(by_opacity[:cap].sort().values)
+        self._adopt(parameters)
 
     def update(self) -> dict[str, Any]:
         """The optimizer's settings for the next step, as cuda/api.h's Update has them."""
@@ -196,8 +202,12 @@ class Fitter:
             rounds = 100 * self._schedule.total / (FULL_RUN * self._schedule.interval)
             count = math.ceil(len(self) * mcmc.GROWTH ** (1 / min(max(rounds, 0.25), 1)))
             return mcmc.relocate(parameters, min(count, self._cap), self._generator())
-        settings, generator = self.settings, self._generator()
-        return densify(parameters, settings, self._extent, self._cap, prune_large, generator)
+        settings, cap = self.settings, self._cap
+        if not self._as_published:
+            # Room is let out gradually, so that fine detail, which asks for it last, gets some.
+            progress = self.steps_done / self._schedule.at(settings.stop_split_at)
+            cap = int(cap * min(math.sqrt(progress / _FULL_CAP_AT), 1))
+        return densify(parameters, settings, self._extent, cap, prune_large, self._generator())
 
     def _step_seed(self) -> int:
         return hash((self._seed, self.steps_done)) % 2**32  # a hash of integers is never salted
@@ -219,15 +229,19 @@ class Fitter:
         # A soft minimum, as ranks can only add: it is never above the smallest device's figure.
         fits = max(available_bytes(self.device) / _BYTES_PER_GAUSSIAN, 1.0)
         cap = int(self._sum_over_ranks(fits**-8) ** (-1 / 8))
-        if self._uses_mcmc:
-            pixels = sum(camera.width * camera.height for camera in cameras)
-            wanted = min(pixels // _PIXELS_PER_MCMC_GAUSSIAN, _MOST_MCMC_GAUSSIANS)
-            return min(cap, max(wanted, 3 * initial_count))
-        return cap
+        if self._as_published and not self._uses_mcmc:
+            return cap
+        return min(cap, max(_budget(cameras), 3 * initial_count))
 
 
 def scene_from_state(state: dict[str, Any]) -> Gaussians:
     return Parameters(**state["parameters"]).scene(Method(**state["method"]))
+
+
+def _budget(cameras: Sequence[Camera]) -> int:
+    """A Gaussian for every 200 training pixels, and up to ten times that for a small capture."""
+    pixels = sum(camera.width * camera.height for camera in cameras)
+    return min(max(pixels // 200, min(pixels // 20, 100_000)), 3_000_000)
 
 
 def _extent(cameras: Sequence[Camera], means: Tensor | None) -> float:

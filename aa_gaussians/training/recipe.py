@@ -21,8 +21,8 @@ class Recipe:
     strategy: Strategy | None = None
     """Densification: clone and split by screen gradient, or MCMC relocation."""
     max_gaussians: int | None = None
-    """A hard cap on the number of Gaussians, which MCMC grows to. By default it is what fits the
-    device's memory, and MCMC stops at one for every 200 training pixels."""
+    """A hard cap on the number of Gaussians. By default it is about one for every 200 training
+    pixels, and never more than fit the device's memory."""
     densify: bool = True
     """Add and remove Gaussians during training."""
     sh_degree: int = 3
@@ -79,15 +79,17 @@ class Recipe:
             final_lr_factor=0.1,
         )
 
-    def settled(self, method: MethodName, as_published: bool) -> Settings:
-        """Every None filled in."""
+    def settled(self, method: MethodName, as_published: bool, views: int = FULL_RUN) -> Settings:
+        """Every None filled in, for a run that sees `views` images in all."""
         given = {f.name: v for f in fields(Recipe) if (v := getattr(self, f.name)) is not None}
-        strategy = self.strategy or ("mcmc" if method == "aaa" else "adaptive")
+        strategy = self.strategy or ("mcmc" if method == "aaa" and as_published else "adaptive")
         values = _PUBLISHED | _PUBLISHED_BY_STRATEGY[strategy]
         if not as_published:
-            values |= _OURS | _OURS_BY_STRATEGY[strategy]
+            # A short run has as far to go in fewer steps.
+            haste = min(math.sqrt(FULL_RUN / max(views, 1)), _MOST_HASTE)
+            values |= _OURS | {name: rate * haste for name, rate in _OUR_RATES.items()}
         values |= given | {"strategy": strategy}
-        values.setdefault("densify_grad_thresh", 8e-4 if values["use_absgrad"] else 2e-4)
+        values.setdefault("densify_grad_thresh", 4e-4 if values["use_absgrad"] else 2e-4)
         return Settings(**values)
 
 
@@ -142,11 +144,20 @@ _PUBLISHED_BY_STRATEGY: dict[Strategy, dict[str, Any]] = {
     "adaptive": {"stop_split_at": 15_000, "opacity_decay": 0.0, "scale_decay": 0.0},
     "mcmc": {"stop_split_at": 25_000, "opacity_decay": 0.01, "scale_decay": 0.01},
 }
-_OURS: dict[str, Any] = {"final_lr_factor": 0.1}
-_OURS_BY_STRATEGY: dict[Strategy, dict[str, Any]] = {
-    "adaptive": {"use_absgrad": True},
-    "mcmc": {},
+_OURS: dict[str, Any] = {
+    "use_absgrad": True,
+    "split_long_axis": True,
+    "reset_opacity": False,
+    "final_lr_factor": 0.1,
 }
+_OUR_RATES = {
+    "means_lr": 8e-5,
+    "colour_lr": 2.5e-3,
+    "sh_lr": 2e-4,
+    "scale_lr": 6e-3,
+    "rotation_lr": 1.2e-3,
+}
+_MOST_HASTE = 8
 
 
 @dataclass(frozen=True)

@@ -20,23 +20,23 @@ struct Layer {
   Real value[2], front[2];  // for each Scan: what it combines, and that of all in front
 };
 
-struct Group {
+struct alignas(sizeof(Real)) Group {
   Layer layers[kGroup];
-  Real nearest;       // of its own fragments
-  Real farthest;      // of its own and all earlier ones
-  Real before[2];     // for each Scan, all earlier groups combined
+  Real nearest;   // of its own fragments
+  Real farthest;  // of its own and all earlier ones
+  int lag;        // how many earlier groups may have a fragment behind one of its own
 };
 
 struct Product {
   static constexpr int kSlot = 0;
-  static constexpr float kIdentity = 1;
+  AAG_FN static Real inverse(Real a) { return 1.f / a; }
   AAG_FN static Real combine(Real a, Real b) { return a * b; }
   AAG_FN static Real combine_where(Mask m, Real a, Real b) { return multiply_where(m, a, b); }
 };
 
 struct Sum {
   static constexpr int kSlot = 1;
-  static constexpr float kIdentity = 0;
+  AAG_FN static Real inverse(Real a) { return -a; }
   AAG_FN static Real combine(Real a, Real b) { return a + b; }
   AAG_FN static Real combine_where(Mask m, Real a, Real b) { return add_where(m, a, b); }
 };
@@ -47,44 +47,37 @@ template <class Scan>
 AAG_FN Real scan_group(Group* groups, int g, Real total) {
   constexpr int kSlot = Scan::kSlot;
   Group& group = groups[g];
-  group.before[kSlot] = total;
-  int first = g;
-  while (first > 0 && any(groups[first - 1].farthest > group.nearest)) --first;
-
-  Layer* rivals[(kMaxLag + 1) * kGroup];
+  Layer* rivals[kMaxLag * kGroup + 1];
   int rival_count = 0;
-  Real clear = groups[first].before[kSlot];
-  for (int h = first; h < g; ++h) {
+  for (int h = g - group.lag; h < g; ++h) {
     AAG_UNROLL for (Layer& layer : groups[h].layers) {
-      const Mask in_doubt = layer.order > group.nearest;
-      clear = Scan::combine_where(!in_doubt, clear, layer.value[kSlot]);
       rivals[rival_count] = &layer;
-      rival_count += any(in_doubt);
+      rival_count += any(layer.order > group.nearest);
     }
   }
 
-  Real order[kGroup], value[kGroup], front[kGroup];
-  AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
-    order[i] = group.layers[i].order, value[i] = group.layers[i].value[kSlot], front[i] = clear;
-    total = Scan::combine(total, value[i]);
-    AAG_UNROLL for (int j = 0; j < i; ++j) {
-      const Mask inverted = order[j] > order[i];
-      front[j] = Scan::combine_where(inverted, front[j], value[i]);
-      front[i] = Scan::combine_where(!inverted, front[i], value[j]);
+  // Start from the list's order. Each inverted pair then trades places.
+  Real order[kGroup], front[kGroup], value[kGroup];
+  const auto trade = [&](Real first_order, Real first_value, Real first_front, int from) AAG_INLINE {
+    const Real undo = Scan::inverse(first_value);
+    AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+      if (i < from) continue;
+      const Mask inverted = first_order > order[i];
+      first_front = Scan::combine_where(inverted, first_front, value[i]);
+      front[i] = Scan::combine_where(inverted, front[i], undo);
     }
+    return first_front;
+  };
+  AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+    order[i] = group.layers[i].order, value[i] = group.layers[i].value[kSlot], front[i] = total;
+    total = Scan::combine(total, value[i]);
+  }
+  AAG_UNROLL for (int i = 0; i < kGroup - 1; ++i) {
+    front[i] = trade(order[i], value[i], front[i], i + 1);
   }
   for (int r = 0; r < rival_count; ++r) {
     Layer& rival = *rivals[r];
-    const Real rival_order = rival.order;
-    const Real rival_value =
-        select(rival_order > group.nearest, rival.value[kSlot], Scan::kIdentity);
-    Real rival_front = rival.front[kSlot];
-    AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
-      const Mask inverted = rival_order > order[i];
-      rival_front = Scan::combine_where(inverted, rival_front, value[i]);
-      front[i] = Scan::combine_where(!inverted, front[i], rival_value);
-    }
-    rival.front[kSlot] = rival_front;
+    rival.front[kSlot] = trade(rival.order, rival.value[kSlot], rival.front[kSlot], 0);
   }
   AAG_UNROLL for (int i = 0; i < kGroup; ++i) group.layers[i].front[kSlot] = front[i];
   return total;
@@ -98,17 +91,16 @@ class PixelOrder {
     PixelOrder layers(block, view, worker, lists.splats());
     uint32_t* list = lists.list(index);
     uint32_t count = 0;
-    // A few more groups follow the one that makes the block opaque, in case they belong before it.
-    for (int grace = kGrace; grace > 0;) {
+    for (bool open = true; open;) {
       const bool more = lists.fill(index, count + kQueue + 1);
       const uint32_t queued = std::min(lists.size(index) - count, kQueue);
       sort_queue(list + count, queued, lists.depths(index));
       const uint32_t end = count + (more ? kQueue / 2 : queued);
-      while (count < end && grace > 0) {
+      while (count < end && open) {
         const uint32_t size = std::min<uint32_t>(end - count, kGroup);
         layers.add_group(list + count, size);
         count += size;
-        grace -= layers.opaque();
+        open = layers.open();
       }
       if (!more) break;
     }
@@ -152,16 +144,19 @@ class PixelOrder {
 
  private:
   static constexpr uint32_t kQueue = 64;
-  static constexpr int kGrace = 2;
+  // Late fragments divide the transmittance back up, so it must not underflow: it starts high, and
+  // a pixel closes while one more group at the highest alpha would still fit.
+  static constexpr float kUnit = 0x1p120f, kExhausted = 1e-21f;
 
   AAG_FN PixelOrder(const Block& block, const View& view, Worker& worker, const Row* splats)
-      : pixels_(block.pixels<Method>(view)), transmittance_(block.transmittance()),
+      : pixels_(block.pixels<Method>(view)), transmittance_(block.transmittance() * kUnit),
+        horizon_(block.transmittance() * kHuge),
         storage_(worker.fragments), splats_(splats) {}
 
   AAG_FN Layer& operator[](uint32_t i) const { return groups_[i / kGroup].layers[i % kGroup]; }
-  AAG_FN bool opaque() const { return !any(transmittance_ >= kMinTransmittance); }
+  AAG_FN bool open() const { return idle_groups_ < patience_; }
   AAG_FN static Real weight_of(const Layer& layer) {
-    return blend_weight(layer.alpha, layer.front[Product::kSlot]);
+    return blend_weight(layer.alpha, layer.front[Product::kSlot] * (1 / kUnit));
   }
 
   void add_group(const uint32_t* ranks, uint32_t count) {
@@ -173,20 +168,33 @@ class PixelOrder {
     const Real floor = g > kMaxLag ? groups_[g - kMaxLag - 1].farthest : 0.f;
     Real nearest = kHuge, farthest = g > 0 ? groups_[g - 1].farthest : 0.f;
     const typename Method::Pixel pixels = pixels_;
-    for (uint32_t i = 0; i < count; ++i) {
-      const auto& splat = splat_in<Method>(splats_[ranks[i]]);
+    const Real horizon = horizon_;
+    Real alphas[kGroup], depths[kGroup], orders[kGroup];
+    AAG_UNROLL for (uint32_t i = 0; i < kGroup; ++i) {
+      const auto& splat = splat_in<Method>(splats_[ranks[std::min(i, count - 1)]]);
       const auto fragment = Method::evaluate(splat, pixels);
-      const Real alpha = effective(fragment.alpha);
-      const Real order = max(Method::order(splat, pixels, fragment), floor);
+      alphas[i] = fragment.alpha, depths[i] = fragment.depth;
+      orders[i] = Method::order(splat, pixels, fragment);
+    }
+    for (uint32_t i = count; i < kGroup; ++i) alphas[i] = 0.f;
+    AAG_UNROLL for (uint32_t i = 0; i < kGroup; ++i) {
+      const Real order = max(orders[i], floor);
+      const Mask hit = alphas[i] >= kMinAlpha && order < horizon;
+      const Real alpha = select(hit, min(alphas[i], kMaxAlpha), 0.f);
       Layer& layer = group.layers[i];
-      layer.order = select(alpha > 0.f, order, 0.f);
-      layer.alpha = alpha, layer.depth = fragment.depth, layer.value[Product::kSlot] = 1.f - alpha;
-      nearest = select(alpha > 0.f, min(nearest, order), nearest);
+      layer.order = select(hit, order, 0.f);
+      layer.alpha = alpha, layer.depth = depths[i], layer.value[Product::kSlot] = 1.f - alpha;
+      nearest = select(hit, min(nearest, order), nearest);
       farthest = max(farthest, layer.order);
     }
-    for (uint32_t i = count; i < kGroup; ++i) group.layers[i] = {0.f, 0.f, 0.f, {1.f, 0.f}, {}};
-    group.nearest = nearest, group.farthest = farthest;
+    group.nearest = nearest, group.farthest = farthest, group.lag = 0;
+    while (group.lag < g && any(groups_[g - 1 - group.lag].farthest > nearest)) ++group.lag;
     transmittance_ = scan_group<Product>(groups_, g, transmittance_);
+    patience_ = std::max(patience_, group.lag * group.lag);
+
+    const Mask opaque = transmittance_ < kMinTransmittance * kUnit;
+    horizon_ = select(transmittance_ < kExhausted, 0.f, select(opaque, min(horizon, farthest), horizon));
+    idle_groups_ = any(!opaque || nearest < horizon_) ? 0 : idle_groups_ + 1;
   }
 
   // Each entry's place is the number of smaller keys. Their low bits make the keys distinct.
@@ -216,7 +224,11 @@ class PixelOrder {
   }
 
   const typename Method::Pixel pixels_;
-  Real transmittance_;
+  Real transmittance_;  // times kUnit
+  Real horizon_;        // once a pixel is opaque, a depth beyond which nothing can show
+  // An opaque block ends when enough groups in a row bring nothing in front of its horizon. The
+  // more disorder it has seen, the longer it waits.
+  int idle_groups_ = 0, patience_ = 1;
   Buffer<Real>& storage_;
   const Row* splats_;
   Group* groups_ = nullptr;

@@ -1,33 +1,11 @@
 // Reads and writes the parameters of sixteen Gaussians, from `first` on, one in each lane.
 #pragma once
 
-#include <type_traits>
-
 #include "cpu/shuffle.h"
 #include "math/sh.h"
 #include "math/update.h"
 
 namespace aag {
-
-template <int kValue>
-using Constant = std::integral_constant<int, kValue>;
-
-// Calls visit(field, its width as a Constant, its first place in a Gaussian).
-template <class Visit>
-AAG_FN void for_each_shape_field(Visit visit) {
-  visit(kMeans, Constant<3>(), 0);
-  visit(kQuats, Constant<4>(), 3);
-  visit(kScales, Constant<3>(), 7);
-  visit(kOpacities, Constant<1>(), 10);
-}
-
-template <class Visit>
-AAG_FN void with_sh_width(int sh_count, Visit visit) {
-  if (sh_count == 1) visit(Constant<3>());
-  else if (sh_count == 4) visit(Constant<12>());
-  else if (sh_count == 9) visit(Constant<27>());
-  else visit(Constant<48>());
-}
 
 inline Gaussian load_gaussians(const Fields<float>& fields, int first, int count) {
   Gaussian g;

@@ -209,6 +209,7 @@ class Patch {
 }  // namespace
 
 void photometric_loss(Context context, const Loss& loss) {
+  stage(context, "start");
   const int across = divide_up(loss.width, kPatch);
   std::vector<Patch::Sums> sums(across * divide_up(loss.height, kPatch));
   parallel_for(context.threads, sums.size(), [&](int patch, int) {

@@ -48,7 +48,7 @@ class Binner {
       const Reach reach =
           Method::reach(splats, view, centres(x * float(kTile), y * float(kTile), kTile, kTile));
       to_integer(y * float(frame_.tiles_across) + x).store(tiles + i);
-      as_bits(depth_key<Method>(reach, Real::load(depth_ + i))).store(keys + i);
+      as_bits(depth_key<Method::kSortsPixels>(reach, Real::load(depth_ + i))).store(keys + i);
       const unsigned present = (1u << std::min(size_ - i, kLanes)) - 1;
       kept_count +=
           list_lanes(view.culling ? lanes_of(reach.hit) & present : present, i, kept + kept_count);

@@ -66,6 +66,7 @@ class CpuRasterizer : public Rasterizer {
  public:
   void forward(Context context, const Scene& scene, const View& view,
                const Output& output) override {
+    stage(context, "start");
     frame_.view = view, frame_.output = output;
     frame_.tiles_across = divide_up(view.width, kTile);
     frame_.tiles = frame_.tiles_across * divide_up(view.height, kTile);

@@ -5,7 +5,7 @@
 #include <array>
 #include <utility>
 
-#include "cpu/simd.h"
+#include "math/linear.h"
 
 namespace aag {
 

@@ -12,9 +12,14 @@
 #include <arm_neon.h>
 #endif
 
+#ifdef __SANITIZE_ADDRESS__  // instrumenting the flattened code takes minutes
+#define AAG_INLINE
+#define AAG_UNROLL
+#else
 #define AAG_INLINE __attribute__((always_inline))
-#define AAG_FN inline AAG_INLINE
 #define AAG_UNROLL _Pragma("GCC unroll 16")
+#endif
+#define AAG_FN inline AAG_INLINE
 
 namespace aag {
 

@@ -38,8 +38,8 @@ inline void sort_entries(Entry* entries, uint32_t count, Worker& worker) {
       std::swap(items, spare);
     }
   };
-  if (count > 1024) radix_sort(std::integral_constant<int, 3>());
-  else if (count > 16) radix_sort(std::integral_constant<int, 2>());
+  if (count > 1024) radix_sort(Constant<3>());
+  else if (count > 16) radix_sort(Constant<2>());
 
   // Tight clusters with a far outlier would make insertion quadratic.
   int64_t budget = 16 * int64_t(count);
@@ -112,7 +112,7 @@ class TileLists {
           const Rect rect = centres(left_ + column * kBlock, top_ + row * kBlock, kBlock, kBlock);
           const Reach reach = Method::reach(splats, view, rect);
           if constexpr (Method::kSortsPixels) {
-            depth_key<Method>(reach, 0.f).store(depths_ + block * stride_ + first);
+            depth_key<true>(reach, 0.f).store(depths_ + block * stride_ + first);
           }
           sizes_[block] += list_lanes((lanes_of(reach.hit) & present) | forced, first,
                                       list(block) + sizes_[block]);

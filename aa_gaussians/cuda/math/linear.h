@@ -1,6 +1,8 @@
 // Small vectors and matrices of Real: a float on a GPU, sixteen lanes on a CPU.
 #pragma once
 
+#include <type_traits>
+
 #include "api.h"
 #ifdef AAG_GPU
 #include "gpu/scalar.h"
@@ -9,6 +11,9 @@
 #endif
 
 namespace aag {
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
 
 constexpr float kPi = 3.14159265f, kLog2E = 1.44269504f;
 constexpr float kHuge = 3e38f, kTiny = 1e-30f;

@@ -7,6 +7,15 @@ namespace aag {
 
 constexpr int kMaxShFloats = 48;
 
+// Calls visit(the number of floats in a Gaussian's SH, as a Constant).
+template <class Visit>
+AAG_FN void with_sh_width(int sh_count, Visit visit) {
+  if (sh_count == 1) visit(Constant<3>());
+  else if (sh_count == 4) visit(Constant<12>());
+  else if (sh_count == 9) visit(Constant<27>());
+  else visit(Constant<48>());
+}
+
 // Calls term(index, basis function, its gradient) for the first `count` functions.
 template <class Term>
 AAG_FN void for_each_harmonic(int count, Vec3 direction, Term term) {

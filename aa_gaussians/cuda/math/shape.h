@@ -16,6 +16,15 @@ struct Gaussian {
   Real opacity;
 };
 
+// Calls visit(field, its width as a Constant, its first place in a Gaussian).
+template <class Visit>
+AAG_FN void for_each_shape_field(Visit visit) {
+  visit(kMeans, Constant<3>(), 0);
+  visit(kQuats, Constant<4>(), 3);
+  visit(kScales, Constant<3>(), 7);
+  visit(kOpacities, Constant<1>(), 10);
+}
+
 AAG_FN Gaussian activated(Gaussian g) {
   g.scale = {exp2(g.scale.x * kLog2E), exp2(g.scale.y * kLog2E), exp2(g.scale.z * kLog2E)};
   g.opacity = sigmoid(g.opacity);

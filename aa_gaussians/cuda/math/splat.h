@@ -29,9 +29,9 @@ struct Reach {
 };
 
 // What a tile or a block sorts by. It is positive, so its bits sort as it does.
-template <class Method>
+template <bool kSortsPixels>
 AAG_FN Real depth_key(const Reach& reach, Real centre_depth) {
-  return clamp(Method::kSortsPixels ? reach.depth : centre_depth, kNear, kHuge);
+  return clamp(kSortsPixels ? reach.depth : centre_depth, kNear, kHuge);
 }
 
 template <class Method>

@@ -11,6 +11,7 @@ namespace aag {
 
 struct Aaa {
   static constexpr bool kSortsPixels = true;
+  static constexpr int kKinds = 1;
   static constexpr float kScale = 0.5f * kLog2E;
 
   template <class T>

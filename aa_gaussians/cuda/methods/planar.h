@@ -118,6 +118,7 @@ AAG_FN Nearest nearest_in(const Rect& r, Real x, Real y, const Ellipse<Real>& e)
 
 struct PlanarMethod {
   static constexpr bool kSortsPixels = false;
+  static constexpr int kKinds = 1;
   using Pixel = Vec2;
   AAG_FN static Pixel pixel(const View&, Real x, Real y) { return {x, y}; }
   AAG_FN static Vec2 pull_unit(const View&) { return {1.f, 1.f}; }

@@ -1,0 +1,73 @@
+"""What we are timed beside.
+
+A peer has a NAME, the METHOD with which we draw the same image, and `prepare(scene, camera,
+target)`, which returns two functions: one draws a frame on black, and one takes a training step.
+`speed.py --peers FILE` loads more from files that define those three names.
+"""
+
+from __future__ import annotations
+
+import runpy
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from timing import median_seconds
+from torch import Tensor
+
+from aa_gaussians import Camera, Gaussians, Method
+
+Work = tuple[Callable[[], Tensor], Callable[[], Any]]
+
+
+@dataclass
+class Peer:
+    name: str
+    method: Method
+    prepare: Callable[[Gaussians, Camera, Tensor], Work]
+
+    @staticmethod
+    def load(source: str | Path) -> Peer:
+        if source == "gsplat":
+            return Peer("gsplat", Method("mip", filter_3d=False, filter_2d=0.3), _gsplat)
+        names = runpy.run_path(str(source))
+        return Peer(names["NAME"], names["METHOD"], names["prepare"])
+
+
+def _gsplat(scene: Gaussians, camera: Camera, target: Tensor) -> Work:
+    """gsplat's antialiased mode, called as splatfacto calls it, with its loss and optimizers."""
+    from gsplat import rasterization
+    from pytorch_msssim import SSIM
+
+    raw = (scene.means, scene.quats, scene.scales.log(), scene.opacities.logit(1e-6))
+    leaves = [t.clone().requires_grad_() for t in (*raw, scene.sh[:, :1], scene.sh[:, 1:])]
+    means, quats, scales, opacities, *sh = leaves
+    optimizers = [torch.optim.Adam([leaf], lr=1e-6, eps=1e-15) for leaf in leaves]
+    viewmats, Ks = (matrix[None].to(means) for matrix in (camera.viewmat, camera.K))
+    similarity = SSIM(data_range=1.0, size_average=True, channel=3)
+
+    def draw() -> Tensor:
+        fields = (means, quats, scales.exp(), opacities.sigmoid(), torch.cat(sh, dim=1))
+        options = {"packed": False, "absgrad": True, "rasterize_mode": "antialiased"}
+        size = (camera.width, camera.height)
+        return rasterization(*fields, viewmats, Ks, *size, sh_degree=scene.sh_degree, **options)[0][0]
+
+    def step() -> None:
+        x, y = (image.permute(2, 0, 1)[None] for image in (draw().clamp(0, 1), target / 255))
+        (0.8 * (x - y).abs().mean() + 0.2 * (1 - similarity(x, y))).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return torch.no_grad()(draw), step
+
+
+def opensplat_stand_in() -> tuple[float, float]:
+    """OpenSplat's frame and step at playbot's view on two cores, estimated from zlib's speed."""
+    data = np.random.default_rng(0).integers(0, 16, 4_000_000, dtype=np.uint8).tobytes()
+    unit = median_seconds(lambda: zlib.compress(data, 6))
+    return 6.9 * unit, 16.4 * unit

@@ -1,0 +1,41 @@
+"""Times the other work that grows with the number of Gaussians."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import torch
+from timing import median_seconds, table
+
+from aa_gaussians import Gaussians, formats
+from aa_gaussians.demo.scene import orbit
+from aa_gaussians.training import mcmc
+from aa_gaussians.training.densify import densify
+from aa_gaussians.training.parameters import Parameters
+from aa_gaussians.training.recipe import Recipe
+from aa_gaussians.training.sampling_rates import camera_table, sampling_rates
+
+COUNT = 1_000_000
+
+
+def measure(splat: Gaussians, device: torch.device) -> str:
+    rows = torch.arange(COUNT) % len(splat)
+    parameters = Parameters.of(splat[rows].to(device)).with_sh_degree(3)
+    parameters.statistics[::20] = 1
+    scene = parameters.scene(splat.method)
+    cameras = camera_table(orbit(3000, 800)).to(device)
+    settings, generator = Recipe().settled("mip", False), torch.Generator()
+    with tempfile.TemporaryDirectory() as folder:
+        ply = Path(folder, "scene.ply")
+        work = {
+            "Sampling rates, 3,000 cameras": lambda: sampling_rates(scene.means, cameras),
+            "Densify, adaptive": lambda: densify(parameters, settings, 1, 2 * COUNT, False, generator),
+            "Densify, MCMC": lambda: mcmc.relocate(parameters, COUNT * 21 // 20, generator),
+            "Morton order": parameters.in_morton_order,
+            "Write the training state": lambda: torch.save(vars(parameters), Path(folder, "state")),
+            "Save a PLY": lambda: formats.save(scene.to("cpu"), ply),
+            "Load it": lambda: Gaussians.load(ply),
+        }
+        times = [[name, f"{median_seconds(function, 0):.2f}"] for name, function in work.items()]
+    return table(["A million Gaussians, SH degree 3", "Seconds"], times)
