@@ -43,7 +43,9 @@ set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw -mpref
 file(GLOB cpu_sources CONFIGURE_DEPENDS "${source}/cpu/*.cpp")
 foreach(instructions IN LISTS AAG_CPU_BACKENDS)
   add_backend(_${instructions} ${cpu_sources})
-  target_compile_options(_${instructions} PRIVATE ${flags_${instructions}})
+  target_compile_options(_${instructions} PRIVATE ${flags_${instructions}}
+    # On these long, flat functions, GCC's searches for redundant loads take minutes.
+    "$<$<CXX_COMPILER_ID:GNU>:-fno-gcse-after-reload;--param=sccvn-max-alias-queries-per-access=150>")
 endforeach()
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS "${source}/gpu/*.cu")

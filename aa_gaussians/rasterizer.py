@@ -22,7 +22,7 @@ FIELDS = ("means", "quats", "scales", "opacities", "sh")
 VIEW_GRADIENTS = 15
 
 # Fresh scratch memory would cost a CPU frame more in page faults than the frame itself.
-_idle: defaultdict[tuple[ModuleType, torch.device], list[Any]] = defaultdict(list)
+_idle: defaultdict[tuple[ModuleType, Any], list[Any]] = defaultdict(list)
 _MOST_IDLE = 2
 
 
@@ -32,7 +32,9 @@ class Rasterizer:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.module = backend.module_for(device)
-        self._pool = _idle[self.module, device]
+        # Work may still be queued on a rasterizer's memory, so it stays with its stream.
+        place = torch.cuda.current_stream(device) if device.type == "cuda" else device
+        self._pool = _idle[self.module, place]
         try:
             self.native = self._pool.pop()
         except IndexError:

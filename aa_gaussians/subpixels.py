@@ -31,9 +31,8 @@ def plan(scene: Gaussians, camera: Camera) -> list[tuple[int, Tensor | None]]:
     if rates is None or top == 0:
         return [(1, None)]
     stride = max(len(scene) // _PROBES, 1)
-    levels = _levels(
-        *(t.detach()[::stride].cpu().numpy() for t in (scene.means, rates)), camera, top
-    )
+    means, rates = scene.means[::stride], rates[::stride]
+    levels = _levels(means.numpy(force=True), rates.numpy(force=True), camera, top)
     low, high = math.floor(levels.min()), math.ceil(levels.max())
     if low == high:
         return [(1 << low, None)]
@@ -59,7 +58,7 @@ def _levels(means: np.ndarray, rates: np.ndarray, camera: Camera, top: int) -> n
     if not (usable & (coarseness > _FADE[0])).any():
         return np.zeros((1, 1))
     points, coarseness = points[:, usable], coarseness[usable]
-    votes = sum(_ramp(coarseness / (1 << level), *_FADE) for level in range(top))
+    votes = _ramp(coarseness / 2 ** np.arange(top)[:, None], *_FADE).sum(axis=0)
 
     if pinhole:
         x, y = (K[:2] @ points / points[2]) * [[_CELLS / camera.width], [_CELLS / camera.height]]

@@ -30,7 +30,9 @@ def main() -> None:
     seconds = {name: value for name, value in stages.seconds.items() if name != "start"}
     outside = total - sum(seconds.values())
     seconds |= {"all outside the kernels": outside, "of which start-up": marks[0] - started}
-    rows = [[name, f"{s:.1f}", f"{s / total:.1%}"] for name, s in (seconds | {"total": total}).items()]
+    rows = [
+        [name, f"{s:.1f}", f"{s / total:.1%}"] for name, s in (seconds | {"total": total}).items()
+    ]
     print(table(["Stage", "Seconds", "Share"], rows))
 
 

@@ -54,7 +54,9 @@ def _gsplat(scene: Gaussians, camera: Camera, target: Tensor) -> Work:
         fields = (means, quats, scales.exp(), opacities.sigmoid(), torch.cat(sh, dim=1))
         options = {"packed": False, "absgrad": True, "rasterize_mode": "antialiased"}
         size = (camera.width, camera.height)
-        return rasterization(*fields, viewmats, Ks, *size, sh_degree=scene.sh_degree, **options)[0][0]
+        return rasterization(*fields, viewmats, Ks, *size, sh_degree=scene.sh_degree, **options)[0][
+            0
+        ]
 
     def step() -> None:
         x, y = (image.permute(2, 0, 1)[None] for image in (draw().clamp(0, 1), target / 255))

@@ -88,7 +88,9 @@ def score(folder: Path) -> dict[str, float]:
                 for name, image in (("truth", each.truth), ("image", each.image)):
                     save_image(image.permute(2, 0, 1), folder / f"{name}_d{each.level}.png")
     means = {name: statistics.fmean(values) for name, values in extras.items()}
-    return summarise(results, with_std=False) | means | {"gaussians": len(scene), "views": len(views)}
+    return (
+        summarise(results, with_std=False) | means | {"gaussians": len(scene), "views": len(views)}
+    )
 
 
 def main(

@@ -32,7 +32,8 @@ def write_results(out: Path) -> None:
         _plot(results, levels).savefig(out / f"{stem}-zoom.png")
         _crops(results, levels).savefig(out / f"{stem}-crops.png")
         sections += [
-            f"## {first['scene']}, {protocol}: {first['steps']:,} steps, {first['views']} test views\n",
+            f"## {first['scene']}, {protocol}\n",
+            f"{first['steps']:,} steps, {first['views']} test views.\n",
             _table(results, protocol, levels),
             f"![PSNR against zoom]({stem}-zoom.png)\n![Crops]({stem}-crops.png)\n",
         ]
@@ -55,9 +56,17 @@ def _table(results: Results, protocol: str, levels: list[int]) -> str:
         cells = ["" if value is None else f"{value:.2f}" for value in decibels]
         cells += [f"{r[name]:.4f}" if name in r else "" for name in ("ssim", "lpips")]
         frames = " / ".join(f"{1e3 / r[f'fps_d{level}']:.0f}" for level in levels)
-        rows.append([folder.name, *cells, f"{r['gaussians']:,}", f"{r['seconds'] / 60:.1f}", frames])
+        rows.append(
+            [folder.name, *cells, f"{r['gaussians']:,}", f"{r['seconds'] / 60:.1f}", frames]
+        )
     header = ["", "PSNR", "Published", *(f"1/{level}" for level in levels)]
-    header += ["One sample a pixel", f"Limit at 1/{levels[-1]}", "Wide angle at 1/1", "SSIM", "LPIPS"]
+    header += [
+        "One sample a pixel",
+        f"Limit at 1/{levels[-1]}",
+        "Wide angle at 1/1",
+        "SSIM",
+        "LPIPS",
+    ]
     return table([*header, "Gaussians", "Training (min)", "Frames (ms)"], rows)
 
 
@@ -68,7 +77,9 @@ def _plot(results: Results, levels: list[int]) -> Figure:
         scores, plain = ([r[f"{key}_d{level}"] for level in levels] for key in ("psnr", "plain"))
         (line,) = axes.plot(ticks, scores, "o-", label=folder.name)
         if abs(plain[-1] - scores[-1]) > 0.01:
-            axes.plot(ticks, plain, ":", color=line.get_color(), label=f"{folder.name}, subpixels=1")
+            axes.plot(
+                ticks, plain, ":", color=line.get_color(), label=f"{folder.name}, subpixels=1"
+            )
     axes.set(xlabel="Size of the image", ylabel="PSNR (dB)")
     axes.legend(fontsize="small")
     return figure
@@ -83,7 +94,9 @@ def _crops(results: Results, levels: list[int]) -> Figure:
         for axes, (title, folder, kind) in zip(row, columns, strict=True):
             image = Image.open(folder / f"{kind}_d{level}.png")
             half, x, y = _CROP * min(image.size) / 2, image.width / 2, image.height / 2
-            axes.imshow(image.crop((x - half, y - half, x + half, y + half)), interpolation="nearest")
+            axes.imshow(
+                image.crop((x - half, y - half, x + half, y + half)), interpolation="nearest"
+            )
             axes.set(xticks=[], yticks=[], title=title if level == levels[0] else "")
         row[0].set_ylabel(f"1/{level}")
     return figure

@@ -39,7 +39,9 @@ METHODS = {
 def playbot_view(width: int = 1280, height: int = 720, distance: float = 1.0) -> Camera:
     target = torch.tensor([0, -0.45, 0])
     eye = target.lerp(torch.tensor([1.3, -1, -1.3]), distance)
-    return Camera.look_at(eye.tolist(), target.tolist(), (0, -1, 0), 1100 * width / 1280, width, height)
+    return Camera.look_at(
+        eye.tolist(), target.tolist(), (0, -1, 0), 1100 * width / 1280, width, height
+    )
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Case:
         device = backend.default_device()
         baseline = _peak_megabytes(device)
         scene = self._gaussians().to(device)
-        module = backend.load(self.instructions) if self.instructions else backend.module_for(device)
+        module = (
+            backend.load(self.instructions) if self.instructions else backend.module_for(device)
+        )
         with backend.using(module):
             # A target that differs wherever there is something to see.
             target = (render(scene, self.camera, "classic").rgb.clamp(0, 1) * 230).byte()
@@ -102,7 +106,9 @@ class Case:
         if not self.autograd:
             # Rates too small to change the work from one step to the next.
             rates = {name: 1e-6 for name in vars(Recipe()) if name.endswith("_lr")}
-            fitter = Fitter(scene, [camera], self.method, replace(Recipe.fine_tune(), **rates), 10**6)
+            fitter = Fitter(
+                scene, [camera], self.method, replace(Recipe.fine_tune(), **rates), 10**6
+            )
             return lambda: frame().rgb, lambda: fitter.step(camera, target, (0, 0, 0))
 
         leaves = [getattr(scene, name).requires_grad_() for name in FIELDS]
@@ -129,7 +135,9 @@ def _peak_megabytes(device: torch.device) -> float:
 def _times(timing: Timing, unit: Timing | None = None) -> list[str]:
     """Milliseconds for a frame and a step, each with its ratio to `unit`."""
     pairs = [(timing.frame, unit and unit.frame), (timing.step, unit and unit.step)]
-    return [f"{1e3 * time:.1f}" + (f" ({time / base:.2f}x)" if base else "") for time, base in pairs]
+    return [
+        f"{1e3 * time:.1f}" + (f" ({time / base:.2f}x)" if base else "") for time, base in pairs
+    ]
 
 
 def beside_peers(scenes: dict[str, Case], peers: list[str | Path], stand_in: bool) -> str:
@@ -139,13 +147,27 @@ def beside_peers(scenes: dict[str, Case], peers: list[str | Path], stand_in: boo
         rows.append([name, "ours, mip", *_times(ours), f"{ours.megabytes:.0f}", ""])
         through_render = replace(case, autograd=True).run()
         label = "ours, `render` + torch's Adam"
-        rows.append(["", label, *_times(through_render, ours), f"{through_render.megabytes:.0f}", ""])
+        rows.append(
+            ["", label, *_times(through_render, ours), f"{through_render.megabytes:.0f}", ""]
+        )
         for peer in peers:
             theirs = replace(case, peer=peer).run()
-            figures = [*_times(theirs, ours), f"{theirs.megabytes:.0f}", f"{theirs.agreement:.0f} dB"]
+            figures = [
+                *_times(theirs, ours),
+                f"{theirs.megabytes:.0f}",
+                f"{theirs.agreement:.0f} dB",
+            ]
             rows.append(["", Peer.load(peer).name, *figures])
         if stand_in and name == "playbot":
-            rows.append(["", "OpenSplat (zlib stand-in)", *_times(Timing(*opensplat_stand_in()), ours), "", ""])
+            rows.append(
+                [
+                    "",
+                    "OpenSplat (zlib stand-in)",
+                    *_times(Timing(*opensplat_stand_in()), ours),
+                    "",
+                    "",
+                ]
+            )
     return table(["Scene", "Renderer", "Frame (ms)", "Step (ms)", "Peak MB", "Same image"], rows)
 
 
@@ -180,7 +202,7 @@ def main(
     Args:
         playbot: The playbot splat, or any other that stands in the same place.
         runs: Trained runs, each timed from its first training camera.
-        peers: Files that each wrap another renderer, as peers.py describes. On a GPU, gsplat is added.
+        peers: Files that each wrap another renderer, as peers.py describes. A GPU adds gsplat.
         page: A Markdown page whose tables are replaced.
     """
     device = backend.default_device()
@@ -220,8 +242,14 @@ def main(
         }
         report("sizes", variations("playbot, mip", sizes))
         if not on_gpu:
-            cases = {backend.CPU_BACKENDS[n]: replace(base, instructions=n) for n in backend.cpu_backends()}
-            report("hardware", variations("playbot, mip", cases | {"one thread": replace(base, threads=1)}))
+            cases = {
+                backend.CPU_BACKENDS[n]: replace(base, instructions=n)
+                for n in backend.cpu_backends()
+            }
+            report(
+                "hardware",
+                variations("playbot, mip", cases | {"one thread": replace(base, threads=1)}),
+            )
         report("waits", waits.measure(splat, device))
 
 

@@ -30,7 +30,9 @@ def measure(splat: Gaussians, device: torch.device) -> str:
         ply = Path(folder, "scene.ply")
         work = {
             "Sampling rates, 3,000 cameras": lambda: sampling_rates(scene.means, cameras),
-            "Densify, adaptive": lambda: densify(parameters, settings, 1, 2 * COUNT, False, generator),
+            "Densify, adaptive": lambda: densify(
+                parameters, settings, 1, 2 * COUNT, False, generator
+            ),
             "Densify, MCMC": lambda: mcmc.relocate(parameters, COUNT * 21 // 20, generator),
             "Morton order": parameters.in_morton_order,
             "Write the training state": lambda: torch.save(vars(parameters), Path(folder, "state")),

@@ -2,7 +2,8 @@
 
 A toolkit that is already installed is preferred, as it is likely to suit the driver. Otherwise the
 compiler comes from PyPI, for the build only. AA_GAUSSIANS_CUDA=0 skips the CUDA path, and
-AA_GAUSSIANS_CUDA=1 makes it an error to be unable to build it. CUDAARCHS overrides the GPUs built for.
+AA_GAUSSIANS_CUDA=1 makes it an error to be unable to build it.
+CUDAARCHS overrides the GPUs built for.
 """
 
 from __future__ import annotations
@@ -40,7 +41,9 @@ def _output(*command: str) -> str:
 
 def _architectures(nvcc: str) -> str:
     """The GPUs in this machine, or else one of each generation. The last also gets PTX."""
-    known = {int(word[8:]) for word in _output(nvcc, "--list-gpu-arch").split() if word[8:].isdigit()}
+    known = {
+        int(word[8:]) for word in _output(nvcc, "--list-gpu-arch").split() if word[8:].isdigit()
+    }
     try:
         listed = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
         chosen = {int(line.replace(".", "")) for line in listed.split()} & known
@@ -77,7 +80,9 @@ def _with_toolkit(hook: Callable[..., list[str]]) -> Callable[..., list[str]]:
 
 
 def _with_cuda(hook: Callable[..., str]) -> Callable[..., str]:
-    def run(wheel_directory: str, config_settings: Any = None, metadata_directory: Any = None) -> str:
+    def run(
+        wheel_directory: str, config_settings: Any = None, metadata_directory: Any = None
+    ) -> str:
         try:
             defines = _cuda_settings() if _WANTED else {}
         except (OSError, subprocess.CalledProcessError) as error:

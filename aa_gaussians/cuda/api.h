@@ -87,10 +87,10 @@ struct Sink {
 };
 
 struct Loss {
-  const float* image;     // [H, W, 3]
-  const uint8_t* bytes;   // the target: [H, W, channels], straight alpha if 4 ...
-  const float* floats;    // ... or [H, W, 3]
-  const uint8_t* mask;    // [H, W]; may be null
+  const float* image;    // [H, W, 3]
+  const uint8_t* bytes;  // the target: [H, W, channels], straight alpha if 4 ...
+  const float* floats;   // ... or [H, W, 3]
+  const uint8_t* mask;   // [H, W]; may be null
   int width, height, channels;
   float background[3];
   float ssim_weight;
@@ -136,7 +136,7 @@ std::unique_ptr<Rasterizer> make_rasterizer(Allocator);
 void photometric_loss(Context, const Loss&);
 void apply_update(Context, const Scene&, const Fields<float>& gradients, const Update&);
 // The highest and lowest rate at which the cameras see each mean; 0 and infinity if none does.
-void sampling_rates(Context, const float* means, int count, const float* cameras,
-                    int camera_count, float* highest, float* lowest);
+void sampling_rates(Context, const float* means, int count, const float* cameras, int camera_count,
+                    float* highest, float* lowest);
 
 }  // namespace aag

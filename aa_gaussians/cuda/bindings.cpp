@@ -43,7 +43,9 @@ struct Array {
     }
     return owner.data();
   }
-  T* optional(size_t size, const char* name) const { return present() ? sized(size, name) : nullptr; }
+  T* optional(size_t size, const char* name) const {
+    return present() ? sized(size, name) : nullptr;
+  }
 };
 
 template <class T>
@@ -56,7 +58,8 @@ struct FieldArrays {
   Fields<T> like(const Scene& scene) const {
     const size_t widths[] = {3, 4, 3, 1, 3 * size_t(scene.sh_count)};
     Fields<T> fields;
-    for (int i = 0; i < kFields; ++i) fields.of[i] = of[i].sized(scene.count * widths[i], "a field");
+    for (int i = 0; i < kFields; ++i)
+      fields.of[i] = of[i].sized(scene.count * widths[i], "a field");
     return fields;
   }
 };
@@ -102,7 +105,9 @@ struct BoundContext {
   uintptr_t stream;
   std::optional<std::function<void(const char*)>> observer;
 
-  operator Context() const { return {std::max(threads, 1), device, stream, observer ? &*observer : nullptr}; }
+  operator Context() const {
+    return {std::max(threads, 1), device, stream, observer ? &*observer : nullptr};
+  }
 };
 
 class BoundRasterizer {
@@ -136,7 +141,8 @@ class BoundRasterizer {
                 const BoundImage& gradient, nb::handle into, nb::handle statistics,
                 nb::handle view_gradients) {
     const Scene& scene = bound.scene;
-    if (scene.count != kept_count_) throw std::logic_error("no forward pass of this scene was kept");
+    if (scene.count != kept_count_)
+      throw std::logic_error("no forward pass of this scene was kept");
     if (gradient.alpha.present() != image.alpha.present()) {
       throw std::invalid_argument("the image and its gradient must have the same parts");
     }
@@ -178,7 +184,9 @@ void bound_loss(const BoundContext& context, int width, int height, nb::handle i
                      byte_channels ? bytes.sized(byte_channels * pixels, "target") : nullptr,
                      byte_channels ? nullptr : floats.sized(3 * pixels, "target"),
                      keep.optional(pixels, "mask"),
-                     width, height, byte_channels,
+                     width,
+                     height,
+                     byte_channels,
                      {background[0], background[1], background[2]},
                      ssim_weight,
                      d.optional(3 * pixels, "gradient"),
@@ -223,21 +231,38 @@ void bind(nb::module_& m) {
       [](View* view, Geometry geometry, int width, int height, Projection projection,
          std::array<float, 3> b, Policy policy, Filter filter, float filter_variance,
          float screen_variance, bool compensate, bool culling) {
-        *view = {{}, {}, {}, {}, 0, 0, 0, 0, width, height, projection, {b[0], b[1], b[2]},
-                 policy, filter, filter_variance, screen_variance, compensate, culling};
+        *view = {{},
+                 {},
+                 {},
+                 {},
+                 0,
+                 0,
+                 0,
+                 0,
+                 width,
+                 height,
+                 projection,
+                 {b[0], b[1], b[2]},
+                 policy,
+                 filter,
+                 filter_variance,
+                 screen_variance,
+                 compensate,
+                 culling};
         std::memcpy(view, geometry.data(), sizeof geometry);
       },
       "geometry"_a, "width"_a, "height"_a, "projection"_a, "background"_a, "policy"_a, "filter"_a,
       "filter_variance"_a, "screen_variance"_a, "compensate"_a, "culling"_a);
   nb::class_<BoundContext>(m, "Context")
-      .def(nb::init<int, int, uintptr_t, decltype(BoundContext::observer)>(), "threads"_a, "device"_a, "stream"_a,
-           "observer"_a.none());
-  nb::class_<BoundScene>(m, "Scene").def(nb::init<nb::sequence, nb::handle, int, int, bool>(),
-                                         "fields"_a, "rates"_a.none(), "count"_a, "sh_count"_a,
-                                         "raw"_a);
+      .def(nb::init<int, int, uintptr_t, decltype(BoundContext::observer)>(), "threads"_a,
+           "device"_a, "stream"_a, "observer"_a.none());
+  nb::class_<BoundScene>(m, "Scene")
+      .def(nb::init<nb::sequence, nb::handle, int, int, bool>(), "fields"_a, "rates"_a.none(),
+           "count"_a, "sh_count"_a, "raw"_a);
   nb::class_<FieldArrays<float>>(m, "Gradients").def(nb::init<nb::sequence>());
-  nb::class_<BoundImage>(m, "Image").def(nb::init<nb::handle, nb::handle, nb::handle>(), "rgb"_a,
-                                         "alpha"_a = nb::none(), "depth"_a = nb::none());
+  nb::class_<BoundImage>(m, "Image")
+      .def(nb::init<nb::handle, nb::handle, nb::handle>(), "rgb"_a, "alpha"_a = nb::none(),
+           "depth"_a = nb::none());
   nb::class_<Optimizer>(m, "Optimizer")
       .def(nb::init<nb::sequence>())
       .def(
@@ -245,8 +270,15 @@ void bind(nb::module_& m) {
           [](Optimizer& o, std::array<float, kFields + 1> r, float second_correction,
              float opacity_decay, float scale_decay, float ratio_decay, float max_ratio,
              float noise, uint32_t seed) {
-            static_cast<Update&>(o) = {{}, {r[0], r[1], r[2], r[3], r[4]}, r[5], second_correction,
-                                       opacity_decay, scale_decay, ratio_decay, max_ratio, noise,
+            static_cast<Update&>(o) = {{},
+                                       {r[0], r[1], r[2], r[3], r[4]},
+                                       r[5],
+                                       second_correction,
+                                       opacity_decay,
+                                       scale_decay,
+                                       ratio_decay,
+                                       max_ratio,
+                                       noise,
                                        seed};
           },
           "rates"_a, "second_correction"_a, "opacity_decay"_a, "scale_decay"_a, "ratio_decay"_a,

@@ -27,6 +27,7 @@ _VIEWER_GREY = (0.149, 0.1647, 0.2157)
 """What splatfacto scores on after training on random backgrounds."""
 _BLENDER_HALF_SIDE = 1.3
 _THUMBNAIL_SIDE = 100
+_SMALLEST_START = 128  # pixels along the shorter side, when the resolution starts low
 
 
 class Fit:
@@ -38,13 +39,17 @@ class Fit:
         self._random_background, self.background = _background(pipeline)
 
         levels = data.config.train_downscales
-        self._check_size(max(levels) << config.num_downscales)
+        self._halvings = config.num_downscales or 0
+        if config.num_downscales is None and not as_published:
+            side = min(min(view.camera.width, view.camera.height) for view in self._views)
+            self._halvings = sum(side // (max(levels) << n) >= _SMALLEST_START for n in (1, 2))
+        self._check_size(max(levels) << self._halvings)
         self._cameras = [view.camera.scaled(1 / min(levels)) for view in self._views]
         self._draws = Draws(len(self._views), levels, seed)
         gigabytes = data.config.cache_gigabytes
         self.images = ImageCache(
             self._views,
-            [level << halving for level in levels for halving in range(config.num_downscales + 1)],
+            [level << halving for level in levels for halving in range(self._halvings + 1)],
             pipeline.device,
             as_published,
             budget=None if gigabytes is None else int(gigabytes * 1e9),
@@ -96,9 +101,7 @@ class Fit:
         position = step * ranks.count + ranks.rank
         index, level, random_colour = self._draws[position]
         progress = step / self.total_steps
-        level <<= max(
-            0, config.num_downscales - int(progress * FULL_RUN / config.resolution_schedule)
-        )
+        level <<= max(0, self._halvings - int(progress * FULL_RUN / config.resolution_schedule))
         camera, image, mask = self.images.get(index, level)
         if not self.images.complete:
             for ahead in range(1, 2 * self.images.workers + 1):

@@ -41,8 +41,9 @@ class GaussianModelConfig(Recipe, ModelConfig):
     """auto: the dataset's own (white for Blender), else random with alpha and black without."""
     random_init: bool = False
     """Start from random points even if the dataset has its own."""
-    num_downscales: int = 0
-    """Start training at 1 / 2^this of the resolution."""
+    num_downscales: int | None = None
+    """Start training at 1 / 2^this of the resolution. Default: 2, or less for small images; 0 as
+    published."""
     resolution_schedule: int = 3000
     """The resolution doubles after each this many steps of a full run (30000)."""
     camera_optimizer: CameraOptimizerConfig = field(default_factory=CameraOptimizerConfig)

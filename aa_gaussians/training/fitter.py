@@ -70,7 +70,7 @@ class Fitter:
 
         if len(scene) > self._cap:
             scene = scene[torch.randperm(len(scene), generator=self._generator())[: self._cap]]
-        if self._uses_mcmc and as_published:
+        if self._uses_mcmc:
             opacities = torch.full_like(scene.opacities, mcmc.INITIAL_OPACITY)
             scene = replace(scene, scales=scene.scales * mcmc.INITIAL_SHRINK, opacities=opacities)
         parameters = Parameters.of(scene)
@@ -142,7 +142,8 @@ class Fitter:
         """The optimizer's settings for the next step, as cuda/api.h's Update has them."""
         s, step, ranks = self.settings, self.steps_done + 1, self._schedule.ranks
         progress = min(step / self._schedule.total, 1.0)
-        means_lr = s.means_lr * self._extent * _FINAL_MEANS_LR**progress
+        reach = self._extent * _FINAL_MEANS_LR**progress
+        means_lr, noise = s.means_lr * reach, mcmc.NOISE_RATE * reach
         late = s.final_lr_factor ** max(2 * progress - 1, 0.0)
         others = (s.rotation_lr, s.scale_lr, s.opacity_lr, s.colour_lr, s.sh_lr)
         # Adam's square-root rule: a batch of views has less noise, and takes a longer step.
@@ -156,7 +157,7 @@ class Fitter:
             "scale_decay": s.scale_decay * unit * per_gaussian / 3,
             "ratio_decay": _RATIO_WEIGHT * per_gaussian * s.use_scale_regularization,
             "max_ratio": s.max_gauss_ratio,
-            "noise": mcmc.NOISE_RATE * means_lr * unit**2 * math.sqrt(ranks) * self._uses_mcmc,
+            "noise": noise * unit**2 * math.sqrt(ranks) * self._uses_mcmc,
             "seed": self._step_seed(),
         }
 

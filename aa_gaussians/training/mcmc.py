@@ -10,7 +10,8 @@ from torch import Tensor
 from aa_gaussians.training.densify import MIN_OPACITY, multiply
 from aa_gaussians.training.parameters import Parameters
 
-NOISE_RATE = 5e5
+# The paper's 5e5 times its learning rate. A short run's higher rate would scatter the scene.
+NOISE_RATE = 5e5 * 1.6e-4
 INITIAL_OPACITY, INITIAL_SHRINK = 0.5, 0.1
 GROWTH = 1.05
 _MOST_SIBLINGS = 51  # the alternating series below is not accurate beyond this

@@ -25,7 +25,9 @@ def check_non_finite_gaussians_are_skipped(method, device):
     for name, tensor in scene.tensors().items():
         for value in (math.nan, math.inf, -math.inf):
             # An infinite rate is no filter, and classic reads no rates.
-            if name != "sampling_rates" or (value != math.inf and method.filter_3d and method.name != "classic"):
+            if name != "sampling_rates" or (
+                value != math.inf and method.filter_3d and method.name != "classic"
+            ):
                 tensor.view(70, -1)[row, -1] = value
                 row += 1
     result = Result.of(render, scene.to(device), camera, method)

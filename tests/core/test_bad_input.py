@@ -9,7 +9,7 @@ import native_builds
 import pytest
 import torch
 
-from aa_gaussians import Method, backend, render
+from aa_gaussians import Camera, Method, backend, render
 from aa_gaussians.check import awkward_camera, random_scene
 
 
@@ -108,6 +108,17 @@ def test_a_wrong_option_is_named(name, value):
 def test_too_many_pixels_are_refused():
     with pytest.raises(ValueError, match="over the limit"):
         render(random_scene(5, 0), awkward_camera(30_000, 30_000))
+
+
+def test_too_much_overlap_is_refused_before_memory_runs_out():
+    # Needles along the diagonal: each one's box is the whole image, a billion tiles in all.
+    scene = random_scene(1, 0)[torch.zeros(16_000, dtype=torch.long)]
+    scene.means[:], scene.quats[:] = 0, torch.tensor([0.924, 0, 0, 0.383])
+    scene.scales[:], scene.opacities[:] = torch.tensor([10, 1e-3, 1e-3]), 0.9
+    camera = Camera.look_at((0, 0, -3), (0, 0, 0), (0, -1, 0), 4096, 4096, 4096)
+    with pytest.raises(ValueError, match="2\\^28 tiles"):
+        render(scene, camera, "classic")
+    assert render(scene[:2], camera.scaled(0.01), "classic").alpha.max() > 0.5
 
 
 def test_a_negative_filter_is_refused():

@@ -54,7 +54,9 @@ def test_a_step_that_outgrows_its_buffers_is_applied_once(emulator, monkeypatch)
 
 
 def test_the_cuda_module_loads_without_a_driver():
-    if os.environ.get("AA_GAUSSIANS_CUDA") != "1" and not importlib.util.find_spec("aa_gaussians.cuda._cuda"):
+    if os.environ.get("AA_GAUSSIANS_CUDA") != "1" and not importlib.util.find_spec(
+        "aa_gaussians.cuda._cuda"
+    ):
         pytest.skip("built without CUDA")
     fault = backend.load("cuda").device_fault(0)
     assert bool(fault) != torch.cuda.is_available()

@@ -162,8 +162,10 @@ def test_aaa_sorts_heavily_overlapping_needles(main_device, shape, opacity):
     scene, camera = random_scene(shape[0], 1, *shape[1:]), awkward_camera(40, 32)
     scene.opacities *= opacity
     expected = assert_matches_reference(scene, camera, "aaa", main_device)
-    by_centres = render(scene.to(main_device), camera, Method("aaa", sort_per_pixel=False), BACKGROUND)
-    assert psnr(by_centres.rgb, expected.rgb) < 35
+    by_centres = render(
+        scene.to(main_device), camera, Method("aaa", sort_per_pixel=False), BACKGROUND
+    )
+    assert psnr(by_centres.rgb, expected.rgb) < LEAST_PSNR["aaa"]
 
 
 @pytest.mark.parametrize("corner", [(600, 130), (620, 560), (780, 320)])

@@ -45,7 +45,9 @@ def test_loss_and_its_gradient(device, size, kind):
     expected.backward()
     gradient = torch.full_like(image, math.nan, device=device)
     mask = None if mask is None else mask.to(device)
-    loss = photometric_loss(image.to(device), target.to(device), (0.2, 0.4, 1.0), mask, 0.3, gradient)
+    loss = photometric_loss(
+        image.to(device), target.to(device), (0.2, 0.4, 1.0), mask, 0.3, gradient
+    )
     assert loss.item() == pytest.approx(expected.item(), rel=1e-4, abs=1e-6)
     assert (gradient.cpu() - image.grad).norm() <= 1e-3 * image.grad.norm()
 
@@ -64,7 +66,9 @@ def test_sampling_rates(device):
     seen, rates = [], []
     for camera in cameras:
         x, y, z = camera.K @ (camera.viewmat[:3, :3] @ means.T + camera.viewmat[:3, 3:])
-        off_centre = torch.maximum((x / z / camera.width - 0.5).abs(), (y / z / camera.height - 0.5).abs())
+        off_centre = torch.maximum(
+            (x / z / camera.width - 0.5).abs(), (y / z / camera.height - 0.5).abs()
+        )
         seen.append((z > 0.01) & (off_centre <= 0.65))
         rates.append(camera.K.diagonal()[:2].max() / z)
     seen, rates = torch.stack(seen), torch.stack(rates)
@@ -72,17 +76,23 @@ def test_sampling_rates(device):
     ever = seen.any(0)
     assert 20 < ever.sum() < 280
     expected[:, ~ever] = expected[:, ever].amin(1, keepdim=True)
-    assert torch.allclose(sampling_rates(means.to(device), camera_table(cameras)).cpu(), expected, rtol=1e-4)
+    assert torch.allclose(
+        sampling_rates(means.to(device), camera_table(cameras)).cpu(), expected, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("exchange", [False, True])
 @pytest.mark.parametrize("name", ["mip", "analytic", "aaa"])
 def test_the_fused_step_is_autograd_and_torchs_adam(device, name, exchange):
     camera, target = awkward_camera(32, 24), photograph(awkward_camera(32, 24))
-    recipe = Recipe(densify=False, opacity_decay=0.01, use_scale_regularization=True, max_gauss_ratio=4)
+    recipe = Recipe(
+        densify=False, opacity_decay=0.01, use_scale_regularization=True, max_gauss_ratio=4
+    )
     reduce = (lambda tensor: None) if exchange else None
     scene = random_scene(140, 1).to(device)
-    fitter = Fitter(scene, [camera], Method(name), replace(recipe, scale_decay=0.0), 100, reduce=reduce)
+    fitter = Fitter(
+        scene, [camera], Method(name), replace(recipe, scale_decay=0.0), 100, reduce=reduce
+    )
     start = {k: v.clone() for k, v in fitter.state_dict()["parameters"]["values"].items()}
     *geometry, sh = start.values()
     leaves = [t.clone().requires_grad_() for t in (*geometry, sh[:, :1], sh[:, 1:])]
@@ -90,7 +100,9 @@ def test_the_fused_step_is_autograd_and_torchs_adam(device, name, exchange):
     for step in range(1, 4):
         means, quats, scales, opacities, *colours = leaves
         rates = fitter.scene().sampling_rates
-        scene = Gaussians(means, quats, scales.exp(), opacities.sigmoid(), torch.cat(colours, 1), rates)
+        scene = Gaussians(
+            means, quats, scales.exp(), opacities.sigmoid(), torch.cat(colours, 1), rates
+        )
         loss = reference_loss(render(scene, camera, name, WHITE).rgb.cpu(), target)
         ratio = scene.scales.amax(1) / scene.scales.amin(1)
         adam.zero_grad()
@@ -98,7 +110,9 @@ def test_the_fused_step_is_autograd_and_torchs_adam(device, name, exchange):
         for group, rate in zip(adam.param_groups, fitter.update()["rates"], strict=True):
             group["lr"] = rate * (1 - 0.9**step)
         adam.step()
-        assert fitter.step(camera, target.to(device), WHITE).item() == pytest.approx(loss.item(), rel=1e-3)
+        assert fitter.step(camera, target.to(device), WHITE).item() == pytest.approx(
+            loss.item(), rel=1e-3
+        )
 
         values = fitter.state_dict()["parameters"]["values"]
         expected = [*leaves[:4], torch.cat(leaves[4:], 1)]
@@ -163,7 +177,9 @@ def train(fitter, views, until):
 @pytest.mark.parametrize("strategy", ["adaptive", "mcmc"])
 @pytest.mark.parametrize("name", ["mip", "analytic", "aaa", "classic"])
 def test_either_strategy_trains_any_method_up_to_the_cap(name, strategy, as_published):
-    fitter, views = new_fitter(name, 1200, strategy=strategy, max_gaussians=300, as_published=as_published)
+    fitter, views = new_fitter(
+        name, 1200, strategy=strategy, max_gaussians=300, as_published=as_published
+    )
     counts = train(fitter, views, 1200)
     assert counts[0] == 60 and max(counts) == 300
     scores = [psnr(render(fitter.scene(), c, background=WHITE).rgb, t / 255) for c, t in views]
@@ -190,12 +206,13 @@ def test_mcmc_noise_moves_only_transparent_gaussians(device):
     scene.opacities = torch.tensor([0.9, 0.001]).repeat(200)
     recipe = Recipe(strategy="mcmc", max_gaussians=400)
     fitter = Fitter(scene.to(device), [camera], Method(), recipe, 30_000)
+    fitter.state_dict()["parameters"]["values"]["opacities"][:] = scene.opacities.logit()
     before, noise = fitter.scene().map(torch.clone), fitter.update()["noise"]
     nothing = torch.zeros(8, 8, dtype=torch.bool, device=device)
     fitter.step(camera, torch.zeros(8, 8, 3, device=device), WHITE, nothing)
     moved, faint = fitter.scene().means - before.means, before.opacities < 0.5
     assert moved[~faint].abs().max() < 1e-6
-    spread = noise * 0.08**2 / (1 + math.exp(-100 * (0.005 - 0.001)))
+    spread = noise * (0.08 * mcmc.INITIAL_SHRINK) ** 2 / (1 + math.exp(-100 * (0.005 - 0.001)))
     assert moved[faint].std().item() == pytest.approx(spread, rel=0.1)
 
 
@@ -212,7 +229,9 @@ def test_morton_order_brings_neighbours_together_despite_outliers():
     scene = random_scene(20_000, 0)
     scene.means[0] = 1e6
     means = Parameters.of(scene).in_morton_order().values["means"]
-    assert means.diff(dim=0).norm(dim=1).median() < 0.1 * scene.means.diff(dim=0).norm(dim=1).median()
+    assert (
+        means.diff(dim=0).norm(dim=1).median() < 0.1 * scene.means.diff(dim=0).norm(dim=1).median()
+    )
     assert torch.equal(means.sort(0).values, scene.means.sort(0).values)
 
 

@@ -16,10 +16,18 @@
 // is thread-local, which lets the emulator find all of it, to poison it.
 #define __shared__ static thread_local
 
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) uint2 { unsigned x, y; };
-struct Index { unsigned x; };
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct Index {
+  unsigned x;
+};
 extern Index threadIdx, blockIdx, blockDim;
 
 namespace emulator {
@@ -33,7 +41,9 @@ void poison_array(void* array, size_t bytes, size_t padded);
 const uint32_t* meet_warp(unsigned mask, uint32_t offer, int line);
 bool meet_block(bool offer, int line);
 
-struct Counts { long launches, library_calls, copies, waits; };
+struct Counts {
+  long launches, library_calls, copies, waits;
+};
 extern Counts counts;
 
 }  // namespace emulator
@@ -45,7 +55,9 @@ inline void __syncwarp(unsigned mask = ~0u, AAG_SITE) { emulator::meet_warp(mask
 inline unsigned __ballot_sync(unsigned mask, bool vote, AAG_SITE) {
   return emulator::meet_warp(mask, vote, line)[32];
 }
-inline bool __any_sync(unsigned mask, bool vote, AAG_SITE) { return __ballot_sync(mask, vote, line); }
+inline bool __any_sync(unsigned mask, bool vote, AAG_SITE) {
+  return __ballot_sync(mask, vote, line);
+}
 
 template <class To, class From>
 To same_bits(From from) {
@@ -64,7 +76,9 @@ inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 template <class T>
-void atomicAdd(T* to, T value) { *to += value; }
+void atomicAdd(T* to, T value) {
+  *to += value;
+}
 
 enum cudaError_t { cudaSuccess };
 enum { cudaMemcpyDeviceToHost, cudaEventDisableTiming };
@@ -77,7 +91,9 @@ inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 template <class Kernel>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
+  return cudaSuccess;
+}
 template <class T>
 cudaError_t cudaMallocHost(T** to, size_t bytes) {
   return *to = static_cast<T*>(std::malloc(bytes)), cudaSuccess;
@@ -89,7 +105,11 @@ inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t) {
   return ++emulator::counts.copies, std::memcpy(to, from, bytes), cudaSuccess;
 }
-inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int) { return *event = event, cudaSuccess; }
+inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int) {
+  return *event = event, cudaSuccess;
+}
 inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
 inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
-inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return ++emulator::counts.waits, cudaSuccess; }
+inline cudaError_t cudaEventSynchronize(cudaEvent_t) {
+  return ++emulator::counts.waits, cudaSuccess;
+}

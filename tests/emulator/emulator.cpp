@@ -1,4 +1,5 @@
-// Runs a CUDA kernel on the host, with a fiber for each thread of a block. It proves logic, not speed.
+// Runs a CUDA kernel on the host, with a fiber for each thread of a block. It proves logic, not
+// speed.
 //
 // A fiber runs until it meets a barrier, a shuffle or a vote. Threads, warps and blocks take their
 // turns in an order that changes all the time, and a warp runs as far ahead as barriers allow, so a
@@ -104,8 +105,9 @@ void require_agreement(const Fiber* begin, const Fiber* end) {
   if (partial_mask) throw std::runtime_error("emulator: only whole-warp masks are supported");
   for (const Fiber* fiber = begin; fiber < end; ++fiber) {
     if (fiber->state == begin->state && fiber->line == begin->line) continue;
-    throw std::runtime_error("emulator: divergent barrier, at lines " + std::to_string(begin->line) +
-                             " and " + std::to_string(fiber->line) + " (0 is the kernel's end)");
+    throw std::runtime_error("emulator: divergent barrier, at lines " +
+                             std::to_string(begin->line) + " and " + std::to_string(fiber->line) +
+                             " (0 is the kernel's end)");
   }
 }
 
@@ -123,7 +125,8 @@ void run_warp(int warp) {
     if (lanes->state != kAtWarp) return;
     uint32_t* offers = warp_offers[warp];
     offers[kWarp] = 0;
-    for (int i = 0; i < kWarp; ++i) offers[kWarp] |= uint32_t((offers[i] = lanes[i].offer) != 0) << i;
+    for (int i = 0; i < kWarp; ++i)
+      offers[kWarp] |= uint32_t((offers[i] = lanes[i].offer) != 0) << i;
   }
 }
 
@@ -141,7 +144,8 @@ void run_block(int threads) {
 void launch(int blocks, int threads, const std::function<void()>& kernel) {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  if (threads % kWarp || threads > kMostThreads) throw std::runtime_error("emulator: bad block size");
+  if (threads % kWarp || threads > kMostThreads)
+    throw std::runtime_error("emulator: bad block size");
   for (int thread = 0; thread < threads; ++thread) {
     // An error leaves fibers in the middle of a kernel.
     if (fibers[thread].state != kDone) start_fiber(thread);
@@ -174,7 +178,8 @@ bool meet_block(bool offer, int line) {
 #define AAG_EXPORT extern "C" __attribute__((visibility("default")))
 AAG_EXPORT emulator::Counts* emulator_counts() { return &emulator::counts; }
 
-// Whether the emulator notices the fault: 0 a divergent barrier, 1 a missing one, 2 fresh shared memory.
+// Whether the emulator notices the fault: 0 a divergent barrier, 1 a missing one, 2 fresh shared
+// memory.
 AAG_EXPORT bool emulator_notices(int fault) {
   bool wrong = false;
   try {

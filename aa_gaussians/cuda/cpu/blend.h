@@ -41,12 +41,14 @@ struct Run {
     uint32_t places[3][kRun + kLanes], sizes[3] = {};
     for (uint32_t first = 0; first < count; first += kLanes) {
       // Only the columns that is_kind reads survive the optimizer.
-      const auto lanes_of_splats = splats_across<Method>([&](uint32_t lane) AAG_INLINE -> const Row& {
-        return splats[list[std::min(first + lane, count - 1)]];
-      });
+      const auto lanes_of_splats =
+          splats_across<Method>([&](uint32_t lane) AAG_INLINE -> const Row& {
+            return splats[list[std::min(first + lane, count - 1)]];
+          });
       unsigned left = (1u << std::min<uint32_t>(count - first, kLanes)) - 1;
       AAG_UNROLL for (int kind = 0; kind < 3; ++kind) {
-        const unsigned lanes = kind == 2 ? left : left & lanes_of(Method::is_kind(kind, lanes_of_splats));
+        const unsigned lanes =
+            kind == 2 ? left : left & lanes_of(Method::is_kind(kind, lanes_of_splats));
         sizes[kind] += list_lanes(lanes, first, places[kind] + sizes[kind]);
         left &= ~lanes;
       }
@@ -57,9 +59,12 @@ struct Run {
       for (; place < end; place += at_once) {
         Kept results[at_once()];
         AAG_UNROLL for (uint32_t j = 0; j < decltype(at_once)::value; ++j) {
-          results[j] = Method::template evaluate<kind()>(splat_in<Method>(splats[list[place[j]]]), pixels);
+          results[j] =
+              Method::template evaluate<kind()>(splat_in<Method>(splats[list[place[j]]]), pixels);
         }
-        AAG_UNROLL for (uint32_t j = 0; j < decltype(at_once)::value; ++j) fragments[place[j]] = results[j];
+        AAG_UNROLL for (uint32_t j = 0; j < decltype(at_once)::value; ++j) {
+          fragments[place[j]] = results[j];
+        }
       }
     };
     evaluate(Constant<0>(), Constant<kAtOnce>());
@@ -102,7 +107,8 @@ AAG_FN bool for_each_fragment(const uint32_t* list, uint32_t count, const Row* s
     for (uint32_t first = 0; first < count; first += kRun) {
       const uint32_t size = std::min(count - first, kRun);
       const Run<Method, Kept> run(list + first, size, splats, pixels);
-      if (!walk(list + first, size, [&](uint32_t i) AAG_INLINE { return run.fragments[i]; })) return false;
+      if (!walk(list + first, size, [&](uint32_t i) AAG_INLINE { return run.fragments[i]; }))
+        return false;
     }
     return true;
   }
@@ -128,7 +134,8 @@ struct ListOrder {
     for (uint32_t done = 0;; done = lists.size(index)) {
       const bool more = lists.fill(index, done + 2 * kLanes);
       const uint32_t count = lists.size(index) - done;
-      if (!for_each_fragment<Method, Sample>(list + done, count, lists.splats(), pixels, blend)) break;
+      if (!for_each_fragment<Method, Sample>(list + done, count, lists.splats(), pixels, blend))
+        break;
       if (!more) break;
     }
     blended = kept;
@@ -148,7 +155,8 @@ struct ListOrder {
       return true;
     };
     const typename Method::Pixel pixels = block.pixels<Method>(view);
-    for_each_fragment<Method, typename Method::Fragment>(list, count, worker.splats.data(), pixels, unblend);
+    for_each_fragment<Method, typename Method::Fragment>(list, count, worker.splats.data(), pixels,
+                                                         unblend);
   }
 };
 

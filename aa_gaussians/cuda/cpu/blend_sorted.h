@@ -58,16 +58,17 @@ AAG_FN Real scan_group(Group* groups, int g, Real total) {
 
   // Start from the list's order. Each inverted pair then trades places.
   Real order[kGroup], front[kGroup], value[kGroup];
-  const auto trade = [&](Real first_order, Real first_value, Real first_front, int from) AAG_INLINE {
-    const Real undo = Scan::inverse(first_value);
-    AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
-      if (i < from) continue;
-      const Mask inverted = first_order > order[i];
-      first_front = Scan::combine_where(inverted, first_front, value[i]);
-      front[i] = Scan::combine_where(inverted, front[i], undo);
-    }
-    return first_front;
-  };
+  const auto trade = [&](Real first_order, Real first_value, Real first_front, int from)
+                         AAG_INLINE {
+                           const Real undo = Scan::inverse(first_value);
+                           AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
+                             if (i < from) continue;
+                             const Mask inverted = first_order > order[i];
+                             first_front = Scan::combine_where(inverted, first_front, value[i]);
+                             front[i] = Scan::combine_where(inverted, front[i], undo);
+                           }
+                           return first_front;
+                         };
   AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
     order[i] = group.layers[i].order, value[i] = group.layers[i].value[kSlot], front[i] = total;
     total = Scan::combine(total, value[i]);
@@ -149,9 +150,11 @@ class PixelOrder {
   static constexpr float kUnit = 0x1p120f, kExhausted = 1e-21f;
 
   AAG_FN PixelOrder(const Block& block, const View& view, Worker& worker, const Row* splats)
-      : pixels_(block.pixels<Method>(view)), transmittance_(block.transmittance() * kUnit),
+      : pixels_(block.pixels<Method>(view)),
+        transmittance_(block.transmittance() * kUnit),
         horizon_(block.transmittance() * kHuge),
-        storage_(worker.fragments), splats_(splats) {}
+        storage_(worker.fragments),
+        splats_(splats) {}
 
   AAG_FN Layer& operator[](uint32_t i) const { return groups_[i / kGroup].layers[i % kGroup]; }
   AAG_FN bool open() const { return idle_groups_ < patience_; }
@@ -190,10 +193,11 @@ class PixelOrder {
     group.nearest = nearest, group.farthest = farthest, group.lag = 0;
     while (group.lag < g && any(groups_[g - 1 - group.lag].farthest > nearest)) ++group.lag;
     transmittance_ = scan_group<Product>(groups_, g, transmittance_);
-    patience_ = std::max(patience_, group.lag * group.lag);
+    patience_ = std::max(patience_, group.lag * group.lag / 4);
 
     const Mask opaque = transmittance_ < kMinTransmittance * kUnit;
-    horizon_ = select(transmittance_ < kExhausted, 0.f, select(opaque, min(horizon, farthest), horizon));
+    horizon_ =
+        select(transmittance_ < kExhausted, 0.f, select(opaque, min(horizon, farthest), horizon));
     idle_groups_ = any(!opaque || nearest < horizon_) ? 0 : idle_groups_ + 1;
   }
 

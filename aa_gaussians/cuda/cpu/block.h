@@ -13,7 +13,8 @@ struct Block {
       : left(tile % frame.tiles_across * kTile + block % kBlocksAcross * kBlock),
         top(tile / frame.tiles_across * kTile + block / kBlocksAcross * kBlock),
         width(std::min(frame.view.width - left, kBlock)),
-        height(std::min(frame.view.height - top, kBlock)), pitch(frame.view.width) {}
+        height(std::min(frame.view.height - top, kBlock)),
+        pitch(frame.view.width) {}
 
   AAG_FN static Real column() { return to_real(lane_index() & Bits(kBlock - 1)); }
   AAG_FN static Real row() { return to_real(lane_index() >> 2); }
@@ -75,8 +76,11 @@ struct Block {
 class Shrinker {
  public:
   Shrinker(const Frame& frame, int tile)
-      : frame_(frame), shift_(__builtin_ctz(frame.output.shrink)), side_(kTile >> shift_),
-        left_(tile % frame.tiles_across * side_), top_(tile / frame.tiles_across * side_) {
+      : frame_(frame),
+        shift_(__builtin_ctz(frame.output.shrink)),
+        side_(kTile >> shift_),
+        left_(tile % frame.tiles_across * side_),
+        top_(tile / frame.tiles_across * side_) {
     std::fill_n(&sums_[0][0], side_ * side_ * kChannels, 0.f);
   }
 
@@ -85,7 +89,8 @@ class Shrinker {
     store_columns<5, kChannels>(&value.rgb.x, rows);
     const int left = block % kBlocksAcross * kBlock, top = block / kBlocksAcross * kBlock;
     for (int lane = 0; lane < kLanes; ++lane) {
-      float* sum = sums_[((top + lane / kBlock) >> shift_) * side_ + ((left + lane % kBlock) >> shift_)];
+      float* sum =
+          sums_[((top + lane / kBlock) >> shift_) * side_ + ((left + lane % kBlock) >> shift_)];
       for (int c = 0; c < kChannels; ++c) sum[c] += rows[lane * kChannels + c];
     }
   }

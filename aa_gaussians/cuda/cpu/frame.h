@@ -4,6 +4,7 @@
 // either, so results do not depend on the number of threads. An entry is a Gaussian in a tile.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "cpu/buffer.h"
@@ -73,6 +74,7 @@ struct Frame {
   Output output;
   int tiles_across, tiles;
   int chunk_size;
+  std::atomic<uint64_t> candidates;  // entries before culling
   std::vector<Chunk> chunks;
   std::vector<Worker> workers;
 

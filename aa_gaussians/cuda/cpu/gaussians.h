@@ -34,7 +34,8 @@ inline Shape load_shapes(const Scene& scene, const View& view, int first) {
 inline void store_gradients(const Scene& scene, int first, const Gaussian& d, const Real* d_sh,
                             const Fields<float>& to) {
   for_each_shape_field([&](Field field, auto width, int place) AAG_INLINE {
-    store_rows<width()>(reinterpret_cast<const Real*>(&d) + place, to.of[field], first, scene.count);
+    store_rows<width()>(reinterpret_cast<const Real*>(&d) + place, to.of[field], first,
+                        scene.count);
   });
   with_sh_width(scene.sh_count, [&](auto width) AAG_INLINE {
     store_rows<width()>(d_sh, to.of[kSh], first, scene.count);

@@ -10,7 +10,7 @@
 namespace aag {
 namespace {
 
-constexpr int kPatch = 64;                   // pixels along a side
+constexpr int kPatch = 64;                     // pixels along a side
 constexpr int kMiddle = kPatch + 2 * kRadius;  // where SSIM is needed for the patch's gradient
 constexpr int kOuter = kPatch + 4 * kRadius;   // where the images are needed for that
 constexpr int kStrip = 8;                      // rows blurred at once, in registers
@@ -56,8 +56,12 @@ AAG_FN Real blur_across(const Real* row) {
 class Patch {
  public:
   Patch(const Loss& loss, int left, int top, Scratch& scratch)
-      : loss_(loss), left_(left), top_(top), width_(std::min(kPatch, loss.width - left)),
-        height_(std::min(kPatch, loss.height - top)), s_(scratch) {}
+      : loss_(loss),
+        left_(left),
+        top_(top),
+        width_(std::min(kPatch, loss.width - left)),
+        height_(std::min(kPatch, loss.height - top)),
+        s_(scratch) {}
 
   // Sums of |x - y|, of 1 - SSIM, and of 1 - SSIM where the window lies inside the image.
   using Sums = std::array<double, 3>;
@@ -142,11 +146,13 @@ class Patch {
     for (int column = 0; column < columns; ++column) {
       in_image[column] = select(within(column, origin, 0, loss_.width), 1.f, 0.f);
       own[column] = select(within(column, origin, left_, left_ + width_), 1.f, 0.f);
-      inner[column] = select(within(column, origin, kRadius, loss_.width - kRadius), own[column], 0.f);
+      inner[column] =
+          select(within(column, origin, kRadius, loss_.width - kRadius), own[column], 0.f);
     }
     for (int first = 0; first < rows; first += kStrip) {
       AAG_UNROLL for (int m = 0; m < kMoments; ++m) {
-        blur_down([&](int r, int c) AAG_INLINE { return moment(m, s_.x.rows[r][c], s_.y.rows[r][c]); },
+        blur_down([&](int r, int c)
+                      AAG_INLINE { return moment(m, s_.x.rows[r][c], s_.y.rows[r][c]); },
                   first, vectors(width_ + 4 * kRadius), s_.strip[m]);
       }
       Real own_sum = 0.f, inner_sum = 0.f;

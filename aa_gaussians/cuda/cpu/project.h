@@ -54,8 +54,9 @@ class Binner {
           list_lanes(view.culling ? lanes_of(reach.hit) & present : present, i, kept + kept_count);
     }
     if (const uint8_t* wanted = frame_.output.wanted) {
-      kept_count = std::remove_if(kept, kept + kept_count,
-                                  [&](uint32_t i) { return !wanted[tiles[i]]; }) - kept;
+      kept_count =
+          std::remove_if(kept, kept + kept_count, [&](uint32_t i) { return !wanted[tiles[i]]; }) -
+          kept;
     }
     Chunk::Found* found = chunk_.found.reserve(chunk_.count + kept_count, chunk_.count);
     found += chunk_.count;
@@ -65,6 +66,12 @@ class Binner {
       ++counts_[tiles[i]];
     }
     chunk_.count += kept_count;
+    // Now and then, so that threads seldom meet here, yet long before memory runs out.
+    if ((unreported_ += size_) >= 1 << 16) {
+      if ((frame_.candidates += std::exchange(unreported_, 0)) > kMaxEntries) {
+        throw std::length_error(kTooManyEntries);
+      }
+    }
     size_ = 0;
   }
 
@@ -73,7 +80,7 @@ class Binner {
   Frame& frame_;
   Chunk& chunk_;
   uint32_t* counts_;
-  int size_ = 0;
+  int size_ = 0, unreported_ = 0;
   float x_[kRoom] = {}, y_[kRoom] = {}, depth_[kRoom] = {};
   uint32_t gaussian_[kRoom];
 };
@@ -109,14 +116,13 @@ void project_chunk(Frame& frame, const Scene& scene, int chunk) {
 
 // Turns the counts, which chunk c left in row c + 1 of `starts`, into that chunk's starts.
 inline size_t place_entries(Frame& frame) {
-  std::vector<uint64_t> next(frame.tiles + 1);
+  std::vector<uint32_t> next(frame.tiles + 1);
   const size_t chunks = frame.chunks.size();
   for (size_t c = 1; c <= chunks; ++c) {
     const uint32_t* counts = frame.starts_of(c);
     for (int tile = 0, tiles = frame.tiles; tile < tiles; ++tile) next[tile + 1] += counts[tile];
   }
   std::partial_sum(next.begin(), next.end(), next.begin());
-  if (next.back() > kMaxEntries) throw std::length_error(kTooManyEntries);
   std::copy_n(next.begin(), frame.tiles, frame.starts_of(0));
   for (size_t c = 1; c <= chunks; ++c) {
     uint32_t* row = frame.starts_of(c);
@@ -132,8 +138,8 @@ inline size_t place_entries(Frame& frame) {
 // Starting with the fullest tiles leaves no thread alone with a big one at the end. Those of
 // similar size stay in image order, where neighbours share Gaussians.
 inline void schedule_tiles(Frame& frame) {
-  const uint64_t heavy = uint64_t(frame.starts_of(frame.chunks.size())[frame.tiles - 1]) /
-                         (64 * frame.workers.size());
+  const uint64_t heavy =
+      uint64_t(frame.starts_of(frame.chunks.size())[frame.tiles - 1]) / (64 * frame.workers.size());
   frame.schedule.resize(frame.tiles);
   std::iota(frame.schedule.begin(), frame.schedule.end(), 0);
   const auto light = std::stable_partition(frame.schedule.begin(), frame.schedule.end(),
@@ -152,8 +158,10 @@ void project(Frame& frame, const Scene& scene, int threads) {
   const int chunks = frame.chunks.size();
   frame.splats.reserve(size_t(groups) * kLanes);
   frame.visible.reserve(groups);
+  frame.candidates = 0;
   frame.starts.reserve(size_t(chunks + 1) * frame.tiles);
-  parallel_for(threads, chunks, [&](int chunk, int) { project_chunk<Method>(frame, scene, chunk); });
+  parallel_for(threads, chunks,
+               [&](int chunk, int) { project_chunk<Method>(frame, scene, chunk); });
 
   Entry* entries = frame.entries.reserve(place_entries(frame));
   // Each chunk's cursors end where the next chunk's entries start, which completes the table.

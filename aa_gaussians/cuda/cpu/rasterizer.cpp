@@ -27,7 +27,8 @@ void tile_forward(Frame& frame, int tile, int worker_index) {
     if (block.outside()) continue;
     uint32_t& count = record.counts[index];
     const PixelValue value =
-        empty ? PixelValue() : Order<Method>::forward(lists, index, block, frame.view, worker, count);
+        empty ? PixelValue()
+              : Order<Method>::forward(lists, index, block, frame.view, worker, count);
     if (shrinker) shrinker->add(index, value);
     else block.store(value.finished(frame.view), output.image);
     if (!output.keep || count == 0) continue;

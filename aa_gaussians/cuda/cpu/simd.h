@@ -38,8 +38,8 @@ typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
 typedef uint32_t Words __attribute__((vector_size(4 * kWidth)));
 
 #define AAG_EACH_PART AAG_UNROLL for (int p = 0; p < kParts; ++p)
-#define AAG_RETURN_PARTS(Type, expression) \
-  Type result;                             \
+#define AAG_RETURN_PARTS(Type, expression)   \
+  Type result;                               \
   AAG_EACH_PART result.part[p] = expression; \
   return result
 
@@ -62,9 +62,9 @@ struct Vector {
 using Real = Vector<float, Floats>;
 using Bits = Vector<uint32_t, Words>;
 
-#define AAG_OPERATOR(Type, op)                                                              \
+#define AAG_OPERATOR(Type, op)                                                                \
   AAG_FN Type operator op(Type a, Type b) { AAG_RETURN_PARTS(Type, a.part[p] op b.part[p]); } \
-  AAG_FN Type& operator op##=(Type& a, Type b) { return a = a op b; }
+  AAG_FN Type& operator op## = (Type & a, Type b) { return a = a op b; }
 AAG_OPERATOR(Real, +)
 AAG_OPERATOR(Real, -)
 AAG_OPERATOR(Real, *)
@@ -196,15 +196,13 @@ AAG_FN Real exp2(Real x) {
 #if defined(__AVX512F__)
   Real f;
   f.part[0] = _mm512_reduce_ps(x.part[0], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  const Real y =
-      1.f + f * (0.69303212f + f * (0.24137976f + f * (0.05203237f + f * 0.01355575f)));
+  const Real y = 1.f + f * (0.69303212f + f * (0.24137976f + f * (0.05203237f + f * 0.01355575f)));
   AAG_RETURN_PARTS(Real, _mm512_scalef_ps(y.part[p], x.part[p]));
 #else
   constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves an integer in the low bits
   x = min(max(x, -125.f), 127.f);
   const Real shifted = x + kRounder, f = x - (shifted - kRounder);
-  const Real y =
-      1.f + f * (0.69312419f + f * (0.24024099f + f * (0.05590642f + f * 0.00958285f)));
+  const Real y = 1.f + f * (0.69312419f + f * (0.24024099f + f * (0.05590642f + f * 0.00958285f)));
   return as_real(as_bits(y) + (as_bits(shifted) << 23));
 #endif
 }

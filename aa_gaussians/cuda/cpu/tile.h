@@ -23,7 +23,8 @@ inline void sort_entries(Entry* entries, uint32_t count, Worker& worker) {
     uint32_t starts[kPasses][256] = {};
     for (uint32_t i = 0; i < count; ++i) {
       const uint32_t digits = items[i] >> shift;
-      AAG_UNROLL for (int pass = 0; pass < kPasses; ++pass) ++starts[pass][digits >> 8 * pass & 255];
+      AAG_UNROLL for (int pass = 0; pass < kPasses;
+                      ++pass)++ starts[pass][digits >> 8 * pass & 255];
     }
     uint32_t totals[kPasses] = {};
     for (int digit = 0; digit < 256; ++digit) {
@@ -66,11 +67,15 @@ template <class Method>
 class TileLists {
  public:
   TileLists(const Frame& frame, int tile, Worker& worker)
-      : frame_(frame), entries_(frame.entries.data() + frame.begin(tile)), count_(frame.size(tile)),
+      : frame_(frame),
+        entries_(frame.entries.data() + frame.begin(tile)),
+        count_(frame.size(tile)),
         // An odd number of cache lines, so that the lists do not compete for one cache set.
         stride_((divide_up(count_, kLanes) + 1 | 1) * size_t(kLanes)),
-        left_(tile % frame.tiles_across * kTile), top_(tile / frame.tiles_across * kTile),
-        splats_(worker.splats.reserve(stride_)), lists_(worker.lists.reserve(kBlocks * stride_)),
+        left_(tile % frame.tiles_across * kTile),
+        top_(tile / frame.tiles_across * kTile),
+        splats_(worker.splats.reserve(stride_)),
+        lists_(worker.lists.reserve(kBlocks * stride_)),
         depths_(worker.depths.reserve(Method::kSortsPixels ? kBlocks * stride_ : 0)) {}
 
   uint32_t dealt() const { return dealt_; }

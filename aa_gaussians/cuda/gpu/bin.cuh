@@ -20,7 +20,9 @@ constexpr int kDepthBits = Method::kSortsPixels ? 24 : 0;
 
 struct AreaOf {
   const TileBox* boxes;
-  __host__ __device__ uint32_t operator()(uint32_t gaussian) const { return boxes[gaussian].area(); }
+  __host__ __device__ uint32_t operator()(uint32_t gaussian) const {
+    return boxes[gaussian].area();
+  }
 };
 
 // A thread for each place in the list, so a huge Gaussian holds up no one. `ends` is the running
@@ -50,7 +52,8 @@ __global__ void __launch_bounds__(kEntriesPerBlock)
         Method::reach(packed.splat, frame.view, centres(x * kTile, y * kTile, kTile, kTile));
     if ((reach.hit || !frame.view.culling) && (!frame.output.wanted || frame.output.wanted[tile])) {
       key = KeyOf<Method>(tile) << kDepthBits<Method>;
-      if (Method::kSortsPixels) key |= as_bits(depth_key<true>(reach, 0)) >> (31 - kDepthBits<Method>);
+      if (Method::kSortsPixels)
+        key |= as_bits(depth_key<true>(reach, 0)) >> (31 - kDepthBits<Method>);
     }
   }
   keys[place] = key, gaussians[place] = gaussian;

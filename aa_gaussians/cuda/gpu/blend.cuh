@@ -21,7 +21,8 @@ AAG_FN void for_each_fragment(const Frame& frame, const ThreadPixel& pixel, Batc
   const typename Method::Pixel at = Method::pixel(frame.view, pixel.x + 0.5f, pixel.y + 0.5f);
   const uint2 range = frame.ranges[pixel.tile];
   const auto open = [&] { return transmittance >= kMinTransmittance; };
-  for (uint32_t first = range.x; first < range.y && __syncthreads_or(open()); first += kTilePixels) {
+  for (uint32_t first = range.x; first < range.y && __syncthreads_or(open());
+       first += kTilePixels) {
     const uint32_t count = range.y - first < kTilePixels ? range.y - first : kTilePixels;
     if (threadIdx.x < count) {
       const uint32_t gaussian = batch.gaussians[threadIdx.x] = frame.entries[first + threadIdx.x];
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(kTilePixels) blend(const Frame frame) {
                       const float weight = pass_through(effective(fragment.alpha), transmittance);
                       value.add(weight, splat.colour, fragment.depth);
                     });
-  store_tile(frame, pixel, value, reinterpret_cast<float(*)[5]>(&batch));
+  store_tile(frame, pixel, value, reinterpret_cast<float (*)[5]>(&batch));
 }
 
 template <class Method, bool kFull>

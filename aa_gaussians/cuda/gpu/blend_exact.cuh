@@ -29,7 +29,8 @@ AAG_FN void for_each_in_exact_order(const Frame& frame, const ThreadPixel& pixel
         const uint32_t gaussian = frame.entries[first + __ffs(hits) - 1];
         const Packed<Method> packed = splats[gaussian];
         const auto fragment = Method::evaluate(packed.splat, at);
-        uint64_t key = uint64_t(as_bits(Method::order(packed.splat, at, fragment))) << 32 | gaussian;
+        uint64_t key =
+            uint64_t(as_bits(Method::order(packed.splat, at, fragment))) << 32 | gaussian;
         if (!(fragment.alpha >= kMinAlpha) || key <= done || key > nearest[kPerPass - 1]) continue;
         AAG_UNROLL for (uint64_t& held : nearest) {
           const uint64_t farther = held > key ? held : key;
@@ -44,7 +45,8 @@ AAG_FN void for_each_in_exact_order(const Frame& frame, const ThreadPixel& pixel
       const Packed<Method> packed = splats[gaussian];
       visit(gaussian, packed.splat, Method::evaluate(packed.splat, at));
       // Shifting keeps every index constant, and so the keys in registers.
-      AAG_UNROLL for (int i = 0; i < kPerPass; ++i) nearest[i] = i + 1 < kPerPass ? nearest[i + 1] : kNone;
+      AAG_UNROLL for (int i = 0; i < kPerPass; ++i) nearest[i] =
+          i + 1 < kPerPass ? nearest[i + 1] : kNone;
     }
     if (transmittance < kMinTransmittance) done = kNone;
   }

@@ -118,7 +118,7 @@ struct PixelQueue {
 
 // A rough bound on the colour that a pixel gets wrong through fragments that came too late.
 struct Disorder {
-  static constexpr float kTolerated = 0.05f, kNearlyOpaque = 0.02f;
+  static constexpr float kTolerated = 0.02f, kNearlyOpaque = 0.02f;
   uint32_t farthest = 0, farthest_showing = 0;
   float error = 0;
 
@@ -200,14 +200,15 @@ __global__ void __launch_bounds__(kTilePixels) blend_sorted(const Frame frame) {
   const auto blend = [&](uint32_t, const auto& splat, const auto& fragment) {
     value.add(pass_through(effective(fragment.alpha), transmittance), splat.colour, fragment.depth);
   };
-  const bool ordered = SortedWalk<Method>::run(frame, pixel, storage[threadIdx.x / kWarp],
-                                               transmittance, blend, [](int, uint32_t, const auto&) {});
+  const bool ordered =
+      SortedWalk<Method>::run(frame, pixel, storage[threadIdx.x / kWarp], transmittance, blend,
+                              [](int, uint32_t, const auto&) {});
   if (lane() == 0) frame.disordered[pixel.index] = !ordered;
   if (!ordered) {
     value = {}, transmittance = pixel.transmittance();
     for_each_in_exact_order<Method>(frame, pixel, transmittance, blend);
   }
-  store_tile(frame, pixel, value, reinterpret_cast<float(*)[5]>(storage));
+  store_tile(frame, pixel, value, reinterpret_cast<float (*)[5]>(storage));
 }
 
 // A block is one warp, which needs 21 KB of shared memory.
@@ -228,7 +229,8 @@ __global__ void __launch_bounds__(kWarp)
   };
   if (frame.disordered[pixel.index]) {
     return for_each_in_exact_order<Method>(
-        frame, pixel, transmittance, [&](uint32_t gaussian, const auto& splat, const auto& fragment) {
+        frame, pixel, transmittance,
+        [&](uint32_t gaussian, const auto& splat, const auto& fragment) {
           const float2 note = unblend(splat, fragment);
           float terms[kSumCount<Method, kFull>];
           fragment_terms<Method>(splat, fragment, gradient, note.x, note.y, terms);
@@ -250,8 +252,8 @@ __global__ void __launch_bounds__(kWarp)
         noted &= ~(uint64_t(1) << slot);
         const float2 note = mine ? notes[slot][lane()] : float2{0, 0};
         const Packed<Method> packed = storage.splats[slot];
-        add_fragment_terms<Method>(frame, gaussian, packed.splat, Method::evaluate(packed.splat, at),
-                                   gradient, note.x, note.y);
+        add_fragment_terms<Method>(frame, gaussian, packed.splat,
+                                   Method::evaluate(packed.splat, at), gradient, note.x, note.y);
       });
 }
 

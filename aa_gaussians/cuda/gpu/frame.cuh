@@ -18,12 +18,12 @@ struct Frame {
   Output output;
   int count, tiles_across, tiles;
 
-  float4* splats;      // [N], of SplatOf<Method>
-  TileBox* boxes;      // [N]
-  float* sums;         // [N, kMaxSums]
-  uint32_t* entries;   // [capacity]: Gaussians, by tile and then by depth
-  uint2* ranges;       // [tiles]: each one's first entry and its end
-  uint8_t* disordered; // [tiles, kWarpsPerTile]: patches that needed the exact sort
+  float4* splats;       // [N], of SplatOf<Method>
+  TileBox* boxes;       // [N]
+  float* sums;          // [N, kMaxSums]
+  uint32_t* entries;    // [capacity]: Gaussians, by tile and then by depth
+  uint2* ranges;        // [tiles]: each one's first entry and its end
+  uint8_t* disordered;  // [tiles, kWarpsPerTile]: patches that needed the exact sort
   unsigned long long* entry_count;
   uint32_t capacity;
 

@@ -15,7 +15,9 @@ constexpr int kGaussiansPerBlock = 128;
 
 AAG_FN Gaussian load_gaussian(const Fields<float>& fields, size_t i) {
   const float* q = fields.of[kQuats] + 4 * i;
-  return {vec3(fields.of[kMeans] + 3 * i), {q[0], vec3(q + 1)}, vec3(fields.of[kScales] + 3 * i),
+  return {vec3(fields.of[kMeans] + 3 * i),
+          {q[0], vec3(q + 1)},
+          vec3(fields.of[kScales] + 3 * i),
           fields.of[kOpacities][i]};
 }
 
@@ -32,8 +34,11 @@ class GaussianBlock {
   using Rows = float[kGaussiansPerBlock][kRowFloats];
 
   AAG_FN GaussianBlock(const Scene& scene, Rows& rows)
-      : scene_(scene), rows_(rows), first_(size_t(blockIdx.x) * kGaussiansPerBlock),
-        count_(scene.count - first_ < kGaussiansPerBlock ? scene.count - first_ : kGaussiansPerBlock) {}
+      : scene_(scene),
+        rows_(rows),
+        first_(size_t(blockIdx.x) * kGaussiansPerBlock),
+        count_(scene.count - first_ < kGaussiansPerBlock ? scene.count - first_
+                                                         : kGaussiansPerBlock) {}
 
   AAG_FN bool present() const { return threadIdx.x < count_; }
   AAG_FN size_t index() const { return first_ + threadIdx.x; }
@@ -76,19 +81,20 @@ class GaussianBlock {
     __syncthreads();
   }
 
-  // Calls visit(its cell in the rows, its index in the field, its column) for each of a field's values.
+  // Calls visit(its cell in the rows, its index in the field, its column) for each of a field's
+  // values.
   template <int kColumns, class Visit>
   AAG_FN void for_each_in(int place, Visit visit) const {
-    _Pragma("unroll 4") for (unsigned i = threadIdx.x; i < count_ * kColumns; i += kGaussiansPerBlock) {
+    _Pragma("unroll 4") for (unsigned i = threadIdx.x; i < count_ * kColumns;
+                             i += kGaussiansPerBlock) {
       visit(rows_[i / kColumns][place + i % kColumns], first_ * kColumns + i, i % kColumns);
     }
   }
 
   template <class Visit>
   AAG_FN void for_each_sh(Visit visit) const {
-    with_sh_width(scene_.sh_count, [&](auto width) {
-      for_each_in<decltype(width)::value>(kShapeFloats, visit);
-    });
+    with_sh_width(scene_.sh_count,
+                  [&](auto width) { for_each_in<decltype(width)::value>(kShapeFloats, visit); });
   }
 
   template <class Visit>

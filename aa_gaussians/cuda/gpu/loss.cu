@@ -51,10 +51,14 @@ AAG_FN float2 pair_at(const Loss& loss, int x, int y, int channel) {
   const uint8_t* bytes = loss.bytes + loss.channels * pixel;
   if (loss.channels == 3) return {value, from_byte(bytes[channel])};
   const float* b = loss.background;
-  return {value, composited(bytes[channel], bytes[3], channel == 0 ? b[0] : channel == 1 ? b[1] : b[2])};
+  return {value, composited(bytes[channel], bytes[3],
+                            channel == 0   ? b[0]
+                            : channel == 1 ? b[1]
+                                           : b[2])};
 }
 
-__global__ void __launch_bounds__(kThreads) photometric(const Loss loss, const LossWeights weights) {
+__global__ void __launch_bounds__(kThreads)
+    photometric(const Loss loss, const LossWeights weights) {
   using Outer = Plane<2, 2>;
   using Middle = Plane<1, 1>;
   // Each half is read by one pass while the next is written to the other.
@@ -117,7 +121,8 @@ __global__ void __launch_bounds__(kThreads) photometric(const Loss loss, const L
         const auto within = [&](int margin) {
           return x >= margin && x < loss.width - margin && y >= margin && y < loss.height - margin;
         };
-        AAG_UNROLL for (int k = 0; k < kSlopes; ++k) a.slopes[k].at[row][column] = within(0) ? slopes[k] : 0;
+        AAG_UNROLL for (int k = 0; k < kSlopes; ++k) a.slopes[k].at[row][column] =
+            within(0) ? slopes[k] : 0;
         if (x < left || x >= left + kPatchWidth || y < top || y >= top + kPatchHeight) return;
         if (within(0)) totals[0] += lack * weights.ssim;
         if (within(kRadius)) totals[1] += lack * weights.inner;

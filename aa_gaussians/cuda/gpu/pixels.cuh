@@ -50,8 +50,9 @@ AAG_FN void store_tile(const Frame& frame, const ThreadPixel& pixel, PixelValue 
       AAG_UNROLL for (int c = 0; c < 5; ++c) scratch[place][c] = channels[c];
       __syncthreads();
       AAG_UNROLL for (int c = 0; c < 5; ++c) {
-        channels[c] = 0.25f * (channels[c] + scratch[place ^ step][c] + scratch[place ^ (kTile * step)][c] +
-                               scratch[place ^ ((kTile + 1) * step)][c]);
+        channels[c] =
+            0.25f * (channels[c] + scratch[place ^ step][c] + scratch[place ^ (kTile * step)][c] +
+                     scratch[place ^ ((kTile + 1) * step)][c]);
       }
       __syncthreads();
     }
@@ -60,7 +61,8 @@ AAG_FN void store_tile(const Frame& frame, const ThreadPixel& pixel, PixelValue 
   const Image& image = frame.output.image;
   const size_t i = size_t(pixel.y / shrink) * (frame.view.width / shrink) + pixel.x / shrink;
   value = value.finished(frame.view);
-  image.rgb[3 * i] = value.rgb.x, image.rgb[3 * i + 1] = value.rgb.y, image.rgb[3 * i + 2] = value.rgb.z;
+  image.rgb[3 * i] = value.rgb.x, image.rgb[3 * i + 1] = value.rgb.y,
+                image.rgb[3 * i + 2] = value.rgb.z;
   if (image.alpha) image.alpha[i] = value.alpha, image.depth[i] = value.depth;
 }
 

@@ -1,8 +1,8 @@
 // The GPU rasterizer's passes. They only queue work; the host waits nowhere but in `fitted`.
+#include <thrust/iterator/transform_iterator.h>
 #include <algorithm>
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
-#include <thrust/iterator/transform_iterator.h>
 
 #include "gpu/bin.cuh"
 #include "gpu/blend.cuh"
@@ -99,7 +99,8 @@ class GpuRasterizer : public Rasterizer {
     with_method(frame_.view.policy, [&](auto method) {
       using Method = decltype(method);
       if constexpr (Method::kSortsPixels) {
-        launch(context, full ? blend_sorted_backward<Method, true> : blend_sorted_backward<Method, false>,
+        launch(context,
+               full ? blend_sorted_backward<Method, true> : blend_sorted_backward<Method, false>,
                frame_.tiles * kWarpsPerTile, kWarp, frame_, image, gradient);
       } else {
         launch(context, full ? blend_backward<Method, true> : blend_backward<Method, false>,
@@ -138,14 +139,16 @@ class GpuRasterizer : public Rasterizer {
     uint8_t* scratch = nullptr;
     size_t bytes[3] = {};
     const auto sort_gaussians = [&] {
-      check(cub::DeviceRadixSort::SortPairs(scratch, bytes[0], depths, order, count, 0, 31, stream));
+      check(
+          cub::DeviceRadixSort::SortPairs(scratch, bytes[0], depths, order, count, 0, 31, stream));
     };
     const auto add_up_areas = [&] {
       const auto areas = thrust::make_transform_iterator(order.Current(), AreaOf{frame_.boxes});
       check(cub::DeviceScan::InclusiveSum(scratch, bytes[1], areas, ends, count, stream));
     };
     const auto sort_entries = [&] {
-      check(cub::DeviceRadixSort::SortPairs(scratch, bytes[2], keys, entries, capacity, 0, key_bits, stream));
+      check(cub::DeviceRadixSort::SortPairs(scratch, bytes[2], keys, entries, capacity, 0, key_bits,
+                                            stream));
     };
     sort_gaussians(), add_up_areas(), sort_entries();
 

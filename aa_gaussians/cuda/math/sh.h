@@ -20,9 +20,8 @@ AAG_FN void with_sh_width(int sh_count, Visit visit) {
 template <class Term>
 AAG_FN void for_each_harmonic(int count, Vec3 direction, Term term) {
   const Real x = direction.x, y = direction.y, z = direction.z, xx = x * x, yy = y * y, zz = z * z;
-  const auto emit = [&](int k, float c, Real value, Real dx, Real dy, Real dz) AAG_INLINE {
-    term(k, value * c, Vec3{dx, dy, dz} * Real(c));
-  };
+  const auto emit = [&](int k, float c, Real value, Real dx, Real dy, Real dz)
+                        AAG_INLINE { term(k, value * c, Vec3{dx, dy, dz} * Real(c)); };
   emit(0, 0.28209479f, 1.f, 0.f, 0.f, 0.f);
   if (count < 4) return;
   emit(1, -0.48860251f, y, 0.f, 1.f, 0.f);

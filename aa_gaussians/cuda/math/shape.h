@@ -56,8 +56,9 @@ AAG_FN Vec3 sections(Vec3 v) { return {v.y * v.z, v.x * v.z, v.x * v.y}; }
 AAG_FN Shape shape_of(const Gaussian& stored, Real rate, bool raw, const View& view) {
   Shape s;
   const Gaussian& g = s.gaussian = raw ? activated(stored) : stored;
-  s.finite = is_finite(sum(stored.mean + stored.quat.v + stored.scale) + stored.quat.w +
-                       stored.opacity) && rate >= 0.f;
+  s.finite =
+      is_finite(sum(stored.mean + stored.quat.v + stored.scale) + stored.quat.w + stored.opacity) &&
+      rate >= 0.f;
   s.rotation = rotation_of(g.quat);
   s.centre = mat3(view.rotation) * g.mean + vec3(view.translation);
   const Vec3 offset = g.mean - vec3(view.position);
@@ -106,8 +107,8 @@ AAG_FN Gaussian shape_backward(const Shape& s, const View& view, const ShapeGrad
   const Gaussian& g = s.gaussian;
   const Mat3 d_world_axes = transposed(mat3(view.rotation)) * d.axes;
   Mat3 d_rotation = scale_columns(d_world_axes, s.sigma);
-  Vec3 d_scale = d_world_axes.x * s.rotation.x + d_world_axes.y * s.rotation.y +
-                 d_world_axes.z * s.rotation.z;
+  Vec3 d_scale =
+      d_world_axes.x * s.rotation.x + d_world_axes.y * s.rotation.y + d_world_axes.z * s.rotation.z;
 
   // The variance that a filter adds counts as a constant.
   if (view.filter != Filter::kNone) d_scale = d_scale * g.scale / s.sigma;

@@ -8,9 +8,9 @@
 
 namespace aag {
 
-constexpr uint64_t kMaxEntries = 1u << 30;
+constexpr uint64_t kMaxEntries = 1u << 28;
 constexpr const char* kTooManyEntries =
-    "the Gaussians overlap over 2^30 tiles in all: render a smaller image, or fewer of them";
+    "the Gaussians overlap over 2^28 tiles in all: render a smaller image, or fewer of them";
 
 // Bounds and culling keep this much more, in log2 of alpha, so that rounding drops nothing.
 constexpr float kCullMargin = 0.02f;

@@ -46,9 +46,8 @@ struct Aaa {
       // Two axes across `n`, without a branch (Duff et al. 2017).
       const Vec3 n = centre * (1.f / norm);
       const Real sign = select(n.z >= 0.f, 1.f, -1.f), a = -1.f / (sign + n.z), b = n.x * n.y * a;
-      turn = {{1.f + sign * n.x * n.x * a, sign * b, -sign * n.x},
-              {b, sign + n.y * n.y * a, -n.y},
-              n};
+      turn = {
+          {1.f + sign * n.x * n.x * a, sign * b, -sign * n.x}, {b, sign + n.y * n.y * a, -n.y}, n};
       map = scale_columns(turn, per_sigma * (1.f / distance)) * transposed(s.rotation) *
             mat3(view.inverse);
     }
@@ -65,9 +64,11 @@ struct Aaa {
     const Frame frame(s, view);
     const Mat3& m = frame.map;
     const Real log2_opacity = log2(s.opacity), squared = square(frame.distance);
-    return {{{}, log2_opacity,
+    return {{{},
+             log2_opacity,
              {{m.x.x, m.x.y, m.x.z}, {m.y.x, m.y.y, m.y.z}, {m.z.x, m.z.y, m.z.z}},
-             squared * kScale, {}},
+             squared * kScale,
+             {}},
             {},
             s.finite && s.opacity >= kMinAlpha && squared > cut_off(log2_opacity, 0.f)};
   }
@@ -193,12 +194,13 @@ struct Aaa {
     const Frame frame(s, view);
     const Real squared = square(frame.distance);
     const Vec3 d_centre = (Vec3{sums[1], sums[2], sums[3]} * squared) * frame.map;
-    const Mat3 second = {{sums[4], sums[5], sums[6]},
-                         {sums[5], sums[7], sums[8]},
-                         {sums[6], sums[8], sums[9]}};
+    const Mat3 second = {
+        {sums[4], sums[5], sums[6]}, {sums[5], sums[7], sums[8]}, {sums[6], sums[8], sums[9]}};
     const Mat3 d_axes = scale_columns(transposed(frame.map), all3(frame.distance)) *
                         scale_columns(second, all3(squared)) * frame.turn;
-    return {d_centre, d_axes, sums[0],
+    return {d_centre,
+            d_axes,
+            sums[0],
             {d_centre.x * s.centre.z * (1 / view.fx), d_centre.y * s.centre.z * (1 / view.fy)}};
   }
 };

@@ -17,8 +17,8 @@ struct Analytic : PlanarMethod {
   struct Splat {
     T colour[3], depth;
     T x, y, amplitude;
-    T axis[2][2];  // eigenvectors over their standard deviations
-    T window[2];   // WindowShape::code for each axis
+    T axis[2][2];     // eigenvectors over their standard deviations
+    T window[2];      // WindowShape::code for each axis
     Ellipse<T> hull;  // at most 1 wherever there is a fragment
   };
 
@@ -54,8 +54,14 @@ struct Analytic : PlanarMethod {
     const Real headroom =
         log2(peak) + log2_excess(e.major) + log2_excess(e.minor) + (kCullMargin - kLog2MinAlpha);
     const Real limit = headroom * (2 / kLog2E);
-    return {{{}, s.centre.z, f.mean.x, f.mean.y, s.opacity * major.gain * minor.gain,
-             {{e.u.x, e.u.y}, {e.v.x, e.v.y}}, {major.code, minor.code}, w.ellipse(1.f / limit)},
+    return {{{},
+             s.centre.z,
+             f.mean.x,
+             f.mean.y,
+             s.opacity * major.gain * minor.gain,
+             {{e.u.x, e.u.y}, {e.v.x, e.v.y}},
+             {major.code, minor.code},
+             w.ellipse(1.f / limit)},
             w.bounds(f.mean, limit),
             f.in_front && peak > kTiny && limit > 0.f && is_finite(w.determinant)};
   }

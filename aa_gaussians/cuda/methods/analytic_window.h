@@ -52,7 +52,8 @@ AAG_FN Window logistic_window(Real x, float half) {
   const Real at_inner = (1.6f + 0.21f * square(inner)) * inner_odds * square(1.f + outer_odds);
   const Real outward = (at_inner - at_outer) * per_value;
   const Real by_mean = as_real(as_bits(outward) ^ (as_bits(x) & Bits(0x80000000)));
-  return {{x, by_mean, 1.f + by_mean * x - (at_inner + at_outer) * per_value * half}, rise * per_run};
+  return {{x, by_mean, 1.f + by_mean * x - (at_inner + at_outer) * per_value * half},
+          rise * per_run};
 }
 
 AAG_FN Window thin_window(Real x, float half) {
@@ -67,7 +68,7 @@ AAG_FN Window thin_window(Real x, float half) {
   const Real per_sum = rough_reciprocal(max(a + b, kTiny));
   const Real fading = (wide_value - thin.value) * (half * kSlope);
   return {{x, (a * thin.by_mean + b * wide.by_mean) * per_sum,
-          (a * thin.by_log_sigma + b * wide.by_log_sigma + fading) * per_sum},
+           (a * thin.by_log_sigma + b * wide.by_log_sigma + fading) * per_sum},
           a + b};
 }
 

@@ -47,8 +47,8 @@ struct FootprintGradient {
 // Gradients are summed in a frame where the splat is round, so that needles lose no precision.
 // `u` and `v` are that frame's rows, `first` the gradient of the mean in it, and uu, uv and vv
 // that of a stretch of it.
-AAG_FN FootprintGradient unwhiten(const Footprint& f, Vec2 u, Vec2 v, Vec2 first, Real uu,
-                                  Real uv, Real vv) {
+AAG_FN FootprintGradient unwhiten(const Footprint& f, Vec2 u, Vec2 v, Vec2 first, Real uu, Real uv,
+                                  Real vv) {
   const Vec3 along_u = f.x * u.x + f.y * u.y, along_v = f.x * v.x + f.y * v.y;
   const Vec3 d_u = along_u * uu + along_v * uv, d_v = along_u * uv + along_v * vv;
   return {{u.x * first.x + v.x * first.y, u.y * first.x + v.y * first.y},
@@ -83,7 +83,9 @@ struct Widened {
   Real xx, xy, yy, determinant;
 
   AAG_FN Widened(const Footprint& f, float variance)
-      : xx(f.xx + variance), xy(f.xy), yy(f.yy + variance),
+      : xx(f.xx + variance),
+        xy(f.xy),
+        yy(f.yy + variance),
         determinant(f.determinant + (f.xx + f.yy + variance) * variance) {}
 
   // `scale` times the squared Mahalanobis distance.

@@ -27,11 +27,13 @@ struct DeviceRadixSort {
     Key* old_keys = keys.Current();
     Value* old_values = values.Current();
     const auto digits = [&](int i) {
-      return Key(old_keys[i] << (8 * sizeof(Key) - end_bit)) >> (8 * sizeof(Key) - end_bit + begin_bit);
+      return Key(old_keys[i] << (8 * sizeof(Key) - end_bit)) >>
+             (8 * sizeof(Key) - end_bit + begin_bit);
     };
     std::vector<int> order(count);
     std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return digits(a) < digits(b); });
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int a, int b) { return digits(a) < digits(b); });
     keys.selector ^= 1, values.selector ^= 1;
     for (int i = 0; i < count; ++i) {
       keys.Current()[i] = old_keys[order[i]], values.Current()[i] = old_values[order[i]];
