@@ -10,10 +10,10 @@
 namespace aag {
 namespace {
 
-constexpr int kPatch = 64;                     // pixels along a side
-constexpr int kMiddle = kPatch + 2 * kRadius;  // where SSIM is needed for the patch's gradient
-constexpr int kOuter = kPatch + 4 * kRadius;   // where the images are needed for that
-constexpr int kStrip = 8;                      // rows blurred at once, in registers
+constexpr int kPatch = 64;  // pixels along a side
+// The gradient needs SSIM one radius around the patch, and that needs the images one more.
+constexpr int kOuter = kPatch + 4 * kRadius;
+constexpr int kStrip = 8;  // rows blurred at once, in registers
 constexpr int vectors(int pixels) { return (3 * pixels + kLanes - 1) / kLanes; }
 
 struct Plane {

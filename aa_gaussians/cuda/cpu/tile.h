@@ -71,7 +71,7 @@ class TileLists {
         entries_(frame.entries.data() + frame.begin(tile)),
         count_(frame.size(tile)),
         // An odd number of cache lines, so that the lists do not compete for one cache set.
-        stride_((divide_up(count_, kLanes) + 1 | 1) * size_t(kLanes)),
+        stride_(((divide_up(count_, kLanes) + 1) | 1) * size_t(kLanes)),
         left_(tile % frame.tiles_across * kTile),
         top_(tile / frame.tiles_across * kTile),
         splats_(worker.splats.reserve(stride_)),
