@@ -43,7 +43,9 @@ void launch(Context context, void (*kernel)(Parameters...), int blocks, int thre
 #ifdef AAG_EMULATED
   emulator::launch(blocks, threads, [&] { kernel(arguments...); });
 #else
-  kernel<<<blocks, threads, 0, stream_of(context)> > >(arguments...);
+  // clang-format off
+  kernel<<<blocks, threads, 0, stream_of(context)>>>(arguments...);
+  // clang-format on
 #endif
   check(cudaGetLastError());
 }
