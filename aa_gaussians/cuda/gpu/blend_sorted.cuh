@@ -191,8 +191,9 @@ struct SortedWalk {
   }
 };
 
+// Left to aim at more than two blocks on a multiprocessor, the compiler spills the queue.
 template <class Method>
-__global__ void __launch_bounds__(kTilePixels) blend_sorted(const Frame frame) {
+__global__ void __launch_bounds__(kTilePixels, 2) blend_sorted(const Frame frame) {
   __shared__ typename SortedWalk<Method>::Storage storage[kWarpsPerTile];
   const ThreadPixel pixel(frame);
   PixelValue value;
