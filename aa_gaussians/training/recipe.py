@@ -70,13 +70,13 @@ class Recipe:
             densify=False,
             opacity_decay=0.0,
             scale_decay=0.0,
-            means_lr=1.6e-5,
-            colour_lr=2.5e-3,
-            sh_lr=1.25e-4,
-            opacity_lr=0.025,
-            scale_lr=5e-3,
-            rotation_lr=1e-3,
-            final_lr_factor=0.1,
+            means_lr=1e-4,
+            colour_lr=0.01,
+            sh_lr=1e-3,
+            opacity_lr=0.1,
+            scale_lr=0.05,
+            rotation_lr=5e-3,
+            final_lr_factor=0.02,
         )
 
     def settled(self, method: MethodName, as_published: bool, views: int = FULL_RUN) -> Settings:
@@ -84,12 +84,18 @@ class Recipe:
         given = {f.name: v for f in fields(Recipe) if (v := getattr(self, f.name)) is not None}
         strategy = self.strategy or ("mcmc" if method == "aaa" and as_published else "adaptive")
         values = _PUBLISHED | _PUBLISHED_BY_STRATEGY[strategy]
+        haste = 1.0
         if not as_published:
             # A short run has as far to go in fewer steps.
             haste = min(math.sqrt(FULL_RUN / max(views, 1)), _MOST_HASTE)
             values |= _OURS | {name: rate * haste for name, rate in _OUR_RATES.items()}
+            # Division fades Gaussians, and in a very short run they must recover sooner. Faint ones
+            # are slow to draw, and other viewers round them away.
+            values["opacity_lr"] *= max(_OPACITY_HASTE * haste, 1)
         values |= given | {"strategy": strategy}
-        values.setdefault("densify_grad_thresh", 4e-4 if values["use_absgrad"] else 2e-4)
+        # Higher rates keep the absolute gradient higher, without there being more detail to find.
+        steps_up = min(max(int(haste), 1), 4) if values["use_absgrad"] else 1
+        values.setdefault("densify_grad_thresh", 2e-4 * steps_up)
         return Settings(**values)
 
 
@@ -157,7 +163,7 @@ _OUR_RATES = {
     "scale_lr": 6e-3,
     "rotation_lr": 1.2e-3,
 }
-_MOST_HASTE = 8
+_MOST_HASTE, _OPACITY_HASTE = 8, 0.48
 
 
 @dataclass(frozen=True)

@@ -51,4 +51,6 @@ def trained(tmp_path_factory):
     data, runs = tmp_path_factory.mktemp("data"), tmp_path_factory.mktemp("runs")
     write_dataset(data, 160, 24, 2)
     write_points(data / "points.ply", 6000)
-    return cache(lambda method: train_blender(data, data / "points.ply", runs, method, 400))
+    return cache(
+        lambda method, steps=400: train_blender(data, data / "points.ply", runs, method, steps)
+    )

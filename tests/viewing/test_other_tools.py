@@ -20,7 +20,7 @@ WHITE = (1.0, 1.0, 1.0)
 @pytest.fixture
 def exported(trained, tmp_path):
     def exported(method, name, *flags):
-        main(["export", str(trained(method)), str(tmp_path / name), "--steps", "200", *flags])
+        main(["export", str(trained(method)), str(tmp_path / name), *flags])
         return tmp_path / name
 
     return exported
@@ -39,16 +39,17 @@ def score(trained, page, node_modules):
     return score
 
 
-@pytest.mark.parametrize("method", ["mip", "classic"])
-def test_playcanvas_picks_its_filter_from_our_marker(exported, score, method):
-    assert score("playcanvas", exported(method, "plain.ply"), method) > 35
+# By default PlayCanvas drops splats under two pixels, which classic's dilation makes use of.
+@pytest.mark.parametrize(("method", "options"), [("mip", {}), ("classic", {"minPixelSize": 0})])
+def test_playcanvas_picks_its_filter_from_our_marker(exported, score, method, options):
+    assert score("playcanvas", exported(method, "plain.ply"), method, options) > 35
 
 
 @pytest.mark.parametrize(
     ("method", "kind", "options"),
     [
         ("mip", "0.3", {}),
-        ("analytic", "none", {"blurAmount": 0, "preBlurAmount": 0.3}),
+        ("analytic", "0.3", {}),
         ("aaa", "0.1", {"blurAmount": 0.1}),
     ],
 )
@@ -56,6 +57,14 @@ def test_an_adapted_export_beats_the_plain_one_in_spark(exported, score, method,
     plain = score("spark", exported(method, "plain.ply"), method, options)
     adapted = score("spark", exported(method, "adapted.ply", "--for", kind), method, options)
     assert adapted > max(35, plain + 1)
+
+
+def test_adapting_makes_up_for_most_of_an_uncompensated_dilation(exported, score):
+    # Such a viewer cannot draw the demo's thinnest wires, whatever the file holds.
+    options = {"blurAmount": 0, "preBlurAmount": 0.3}
+    plain = score("spark", exported("analytic", "plain.ply"), "analytic", options)
+    adapted = exported("analytic", "adapted.ply", "--for", "none")
+    assert score("spark", adapted, "analytic", options) > plain + 10
 
 
 def test_spark_opens_our_spz(exported, score):

@@ -189,7 +189,8 @@ def use_outputs(panel, label, colour, alpha, rate):
 
 
 def test_the_file_viewer(trained, page, tmp_path):
-    main(["export", str(trained("mip")), str(tmp_path / "a.ply"), "--lossless"])
+    # The methods draw a scene more alike the fewer of its Gaussians are thinner than a pixel.
+    main(["export", str(trained("mip", 150)), str(tmp_path / "a.ply"), "--lossless"])
     with serving("aa-gaussians", "view", tmp_path / "a.ply", "--port", "PORT") as address:
         panel = Panel(page, address, 512)
         panel.enter("Max size", 512)
