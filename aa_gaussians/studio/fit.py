@@ -77,6 +77,7 @@ class Fit:
             as_published=as_published,
             white_background=not self._random_background and self.background == _WHITE,
             coarsest=max(levels) / min(levels),
+            random_start=points is None,
             reduce=ranks.sum if ranks.count > 1 else None,
         )
         model.show(self.fitter, self.background)

@@ -55,6 +55,7 @@ class Fitter:
         white_background: bool = False,
         reduce: Reduce | None = None,
         coarsest: float = 1.0,
+        random_start: bool = False,
     ) -> None:
         scene.validate()
         self.method, self.device, self.steps_done = method, scene.means.device, 0
@@ -64,7 +65,7 @@ class Fitter:
         self._cameras = camera_table(cameras).to(self.device)
         self._schedule = Schedule(total_steps, round(self._sum_over_ranks(1.0)))
         views = total_steps * self._schedule.ranks
-        self.settings = recipe.settled(method.name, as_published, views)
+        self.settings = recipe.settled(method.name, as_published, views, random_start)
         self._extent = _extent(cameras, None if as_published else scene.means)
         self._cap = self._choose_cap(cameras, len(scene))
 

@@ -79,7 +79,13 @@ class Recipe:
             final_lr_factor=0.02,
         )
 
-    def settled(self, method: MethodName, as_published: bool, views: int = FULL_RUN) -> Settings:
+    def settled(
+        self,
+        method: MethodName,
+        as_published: bool,
+        views: int = FULL_RUN,
+        random_start: bool = False,
+    ) -> Settings:
         """Every None filled in, for a run that sees `views` images in all."""
         given = {f.name: v for f in fields(Recipe) if (v := getattr(self, f.name)) is not None}
         strategy = self.strategy or ("mcmc" if method == "aaa" and as_published else "adaptive")
@@ -90,8 +96,10 @@ class Recipe:
             haste = min(math.sqrt(FULL_RUN / max(views, 1)), _MOST_HASTE)
             values |= _OURS | {name: rate * haste for name, rate in _OUR_RATES.items()}
             # Division fades Gaussians, and in a very short run they must recover sooner. Faint ones
-            # are slow to draw, and other viewers round them away.
-            values["opacity_lr"] *= max(_OPACITY_HASTE * haste, 1)
+            # are slow to draw, and other viewers round them away. Random points would set as
+            # floaters, though.
+            if not random_start:
+                values["opacity_lr"] *= max(_OPACITY_HASTE * haste, 1)
         values |= given | {"strategy": strategy}
         # Higher rates keep the absolute gradient higher, without there being more detail to find.
         steps_up = min(max(int(haste), 1), 4) if values["use_absgrad"] else 1
