@@ -157,12 +157,13 @@ def use_shared_controls(panel):
     assert 0 < ink(panel.choose("Projection", "equirectangular")) < 0.7 * ink(fisheye)
     panel.choose("Projection", "pinhole")
 
-    # Zoomed out, one sample a pixel swells the scene, and classic's dilation swells it further.
+    # Zoomed out, one sample a pixel strays from the scene, and classic's dilation swells it.
     resolved = panel.enter("Zoom out", 16)
     assert flatness(resolved) > max(0.7, flatness(mip) + 0.1)
     single = panel.choose("Sub-pixels", "1")
     classic = panel.choose("Method", "classic")
-    assert abs(ink(resolved) - ink(mip)) < abs(ink(single) - ink(mip))
+    # Of all blocky pictures, the true average of each block is nearest in squares.
+    assert np.square(resolved - mip).mean() < np.square(single - mip).mean()
     assert ink(single) < ink(classic)
 
     panel.choose("Method", "mip")
