@@ -39,8 +39,8 @@ class Fitter:
     """Fits Gaussians to images, one view a step, on the scene's device.
 
     `cameras` are the training views at the finest level, and the coarsest level is `coarsest`
-    times smaller.  `reduce` sums a tensor in place
-    over all ranks, which stay identical if they share a seed.
+    times smaller. `reduce` sums a tensor in place over all ranks, which stay identical if they
+    share a seed. A trained scene (one with a `method`) that is not densified keeps its SH degree.
     """
 
     def __init__(
@@ -66,6 +66,7 @@ class Fitter:
         self._schedule = Schedule(total_steps, round(self._sum_over_ranks(1.0)))
         views = total_steps * self._schedule.ranks
         self.settings = recipe.settled(method.name, as_published, views, random_start)
+        self._adds_sh = self.settings.densify or scene.method is None
         self._extent = _extent(cameras, None if as_published else scene.means)
         self._cap = self._choose_cap(cameras, len(scene))
 
@@ -179,7 +180,7 @@ class Fitter:
         s, schedule, step = self.settings, self._schedule, self.steps_done
         parameters = self._parameters
         degree = min(step // schedule.at(_SH_EVERY), s.sh_degree)
-        if s.densify and parameters.values["sh"].shape[1] < (degree + 1) ** 2:
+        if self._adds_sh and parameters.values["sh"].shape[1] < (degree + 1) ** 2:
             parameters = parameters.with_sh_degree(degree)
 
         first, reset_every = schedule.at(_FIRST_DENSIFICATION), schedule.at(_RESET_EVERY)

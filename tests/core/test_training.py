@@ -201,6 +201,12 @@ def test_a_resumed_fit_equals_an_unbroken_one(strategy):
         assert torch.equal(tensor, getattr(whole.scene(), name))
 
 
+def test_sh_degrees_are_added_without_densification():
+    fitter, views = new_fitter(steps=60, densify=False, sh_degree=2)
+    assert set(train(fitter, views, 20)) == {60}
+    assert fitter.scene().sh_degree == 2
+
+
 def test_mcmc_noise_moves_only_transparent_gaussians(device):
     camera, scene = awkward_camera(8, 8), random_scene(400, 0, elongation=0)
     scene.opacities = torch.tensor([0.9, 0.001]).repeat(200)
