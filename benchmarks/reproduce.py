@@ -6,10 +6,10 @@ python benchmarks/reproduce.py lego mic --only 'st/mip*' 'mt/*-paper' --out resu
 from __future__ import annotations
 
 import json
+import os
 import statistics
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -28,23 +28,33 @@ from aa_gaussians.formats.files import replacing
 from aa_gaussians.training.recipe import FULL_RUN
 
 
-def train(experiment: Experiment, data: Path, folder: Path, steps: int) -> float:
-    """Trains into `folder`, or goes on from its checkpoint. Returns the seconds of all attempts."""
-    clock = folder / "seconds"
-    seconds = float(clock.read_text()) if clock.exists() else 0.0
+def clocks() -> dict[str, float]:
+    times = os.times()
+    return {"seconds": times.elapsed, "cpu_seconds": times.children_user + times.children_system}
+
+
+def train(experiment: Experiment, data: Path, folder: Path, steps: int) -> dict[str, float]:
+    """Trains into `folder`, or goes on from its checkpoint. Returns the time of all attempts."""
+    record = folder / "time.json"
+    spent = json.loads(record.read_text()) if record.exists() else {}
     if not any(folder.glob("run/*/0/scores.json")):
         flags = ["--data", data, "--output-dir", folder, "--max-num-iterations", str(steps)]
         flags += ["--experiment-name", "run", "--timestamp", "0", "--vis", "tensorboard"]
         flags += ["--steps-per-eval-image", "0", "--steps-per-eval-all-images", "0"]
         folder.mkdir(parents=True, exist_ok=True)
-        start = time.perf_counter()
+        start = clocks()
         try:
             ns_train = Path(sys.executable).with_name("ns-train")
             subprocess.run([ns_train, *experiment.arguments(), *flags], check=True)
         finally:
-            seconds += time.perf_counter() - start
-            clock.write_text(str(seconds))
-    return seconds
+            spent = {name: spent.get(name, 0) + now - start[name] for name, now in clocks().items()}
+            write_json(record, spent)
+    return spent
+
+
+def write_json(path: Path, content: dict) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2).encode())
 
 
 def three_times_as_wide(camera: Camera) -> Camera:
@@ -119,10 +129,9 @@ def main(
         for experiment in chosen:
             folder = out / f"{name}-{steps}" / str(experiment)
             if not (folder / "result.json").exists():
-                seconds = train(experiment, capture, folder, steps)
-                result = score(folder) | {"seconds": seconds, "steps": steps, "scene": name}
-                with replacing(folder / "result.json") as file:
-                    file.write(json.dumps(result, indent=2).encode())
+                spent = train(experiment, capture, folder, steps)
+                result = score(folder) | spent | {"steps": steps, "scene": name}
+                write_json(folder / "result.json", result)
     write_results(out)
 
 

@@ -21,6 +21,11 @@ inline void load_sh(const Fields<float>& fields, const Scene& scene, int first, 
   });
 }
 
+AAG_FN void prefetch_sh(const Scene& scene, int first) {
+  const float* rows = scene.values.of[kSh] + size_t(first) * 3 * scene.sh_count;
+  for (int line = 0; line < 3 * scene.sh_count; ++line) __builtin_prefetch(rows + line * kLanes);
+}
+
 inline Shape load_shapes(const Scene& scene, const View& view, int first) {
   Real rate = INFINITY;
   if (scene.rates && view.filter != Filter::kNone) {
@@ -61,6 +66,9 @@ AAG_FN void update_field(const Scene& scene, int first, Field field, const Real*
   const Update u = update;  // a copy, which the stores below cannot alias
   const auto step = [&](float* value_at, uint32_t* moments_at) AAG_INLINE {
     for (int i = 0; i < kLanes * kColumns; i += kLanes) {
+      // The next sixteen Gaussians' come from memory while these are worked on.
+      __builtin_prefetch(values + i + kLanes * kColumns);
+      __builtin_prefetch(moments + i + kLanes * kColumns);
       Real value = Real::load(value_at + i);
       Bits moment = Bits::load(moments_at + i);
       const Real rate = select(Real::load(&kIsRest[i]) > 0.f, u.sh_rest_rate, u.rates[field]);

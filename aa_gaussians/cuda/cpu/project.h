@@ -98,6 +98,7 @@ void project_chunk(Frame& frame, const Scene& scene, int chunk) {
     if (any(prepared.visible)) {
       Real sh[kMaxShFloats];
       load_sh(scene.values, scene, first, sh);
+      prefetch_sh(scene, first + kLanes);  // a visible Gaussian's neighbours mostly are too
       paint(prepared, sh_colour(sh, scene.sh_count, shape.direction));
       store_columns<kSplatFloats<Method>, kLanes>(reinterpret_cast<const Real*>(&prepared.splat),
                                                   reinterpret_cast<float*>(&frame.splats[first]));

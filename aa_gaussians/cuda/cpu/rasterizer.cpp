@@ -50,6 +50,7 @@ void tile_backward(Frame& frame, int tile, Worker& worker, const Image& image,
   Row *splats = worker.splats.reserve(record.reached), *sums = frame.sums.data() + record.first_sum;
   std::fill_n(sum_of, frame.size(tile), Entry{});
   for (uint32_t rank = 0; rank < record.reached; ++rank) {
+    __builtin_prefetch(&frame.splats[entries[std::min(rank + 32, record.reached - 1)].gaussian]);
     splats[rank] = frame.splats[entries[rank].gaussian];
     sums[rank] = 0.f;
     sum_of[entries[rank].key] = {record.first_sum + rank, entries[rank].gaussian};
