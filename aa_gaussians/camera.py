@@ -14,6 +14,7 @@ from torch import Tensor
 
 Projection = Literal["pinhole", "fisheye", "equirectangular"]
 
+NEAR = 0.01  # the near plane, as in cuda/math/shape.h
 MAX_SIDE = 32768
 MAX_PIXELS = 1 << 28
 """Keeps every index into an RGBA image within 31 bits."""

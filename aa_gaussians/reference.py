@@ -11,12 +11,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aa_gaussians.camera import Camera
+from aa_gaussians.camera import NEAR, Camera
 from aa_gaussians.gaussians import SH_C0, Gaussians, rotations
 from aa_gaussians.method import ADAPTIVE_VARIANCE, SMOOTHING_VARIANCE, Method, MethodName
 from aa_gaussians.render import Image
 
-NEAR = 0.01
 MIN_ALPHA, MAX_ALPHA, MIN_TRANSMITTANCE = 1 / 255, 0.99, 1e-4
 JACOBIAN_MARGIN = 0.15
 _PAIRS_AT_ONCE = 1 << 20

@@ -100,7 +100,7 @@ def _draw(
     fine = camera if side == 1 else camera.scaled(side)
     view = rasterizer.view(fine, method, background)
     wanted = None
-    if part is not None:
+    if part is not None and part.numel() > 1:
         wanted = (max_pool2d(part[None], _TILE // side, ceil_mode=True) > 0).to(torch.uint8)
 
     if torch.is_grad_enabled() and any(t.requires_grad for t in (camera.viewmat, *fields)):
@@ -173,23 +173,27 @@ class _Rasterize(torch.autograd.Function):
         return (None, None, None, None, None, d_viewmat, *d_fields)
 
 
-def _channels(image: Image) -> Tensor:
-    """[H, W, 5] that can be averaged: depth is weighted by alpha."""
-    weighted = torch.stack([image.alpha, image.alpha * image.depth], dim=-1)
-    return torch.cat([image.rgb, weighted], dim=-1)
+def average_down(pixels: Tensor, side: int) -> Tensor:
+    """The mean of each whole side x side block of [H, W] or [H, W, C]."""
+    means = avg_pool2d(torch.atleast_3d(pixels).permute(2, 0, 1)[None], side)[0].permute(1, 2, 0)
+    return means if pixels.ndim == 3 else means[..., 0]
 
 
-def _from_channels(channels: Tensor) -> Image:
-    alpha = channels[..., 3].contiguous()
-    return Image(channels[..., :3].contiguous(), alpha, channels[..., 4] / alpha.clamp_min(_TINY))
+def _from_means(rgb: Tensor, alpha: Tensor, weighted_depth: Tensor) -> Image:
+    return Image(rgb.contiguous(), alpha, weighted_depth / alpha.clamp_min(_TINY))
 
 
 def _shrink(image: Image, side: int) -> Image:
     if side == 1:
         return image
-    return _from_channels(avg_pool2d(_channels(image).permute(2, 0, 1), side).permute(1, 2, 0))
+    parts = (image.rgb, image.alpha, image.alpha * image.depth)
+    return _from_means(*(average_down(part, side) for part in parts))
 
 
-def _mix(images: list[Image], parts: list[Any]) -> Image:
-    shares = [_channels(image) * part[..., None] for image, part in zip(images, parts, strict=True)]
-    return _from_channels(sum(shares[1:], shares[0]))
+def _mix(images: list[Image], shares: list[Any]) -> Image:
+    rgb = alpha = weighted_depth = images[0].alpha.new_zeros(())
+    for image, share_of_pixel in zip(images, shares, strict=True):
+        rgb = rgb.addcmul(image.rgb, share_of_pixel[..., None])
+        cover = image.alpha * share_of_pixel
+        alpha, weighted_depth = alpha + cover, weighted_depth.addcmul(cover, image.depth)
+    return _from_means(rgb, alpha, weighted_depth)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from aa_gaussians.camera import Camera
+from aa_gaussians.camera import NEAR, Camera
 from aa_gaussians.gaussians import Gaussians
 
 MOST_SUBPIXELS = 8
@@ -18,13 +18,15 @@ SAMPLE_BUDGET = 1 << 24
 
 _PROBES = 2048  # Gaussians that vote
 _CELLS = 8  # along each side of the image; the votes are interpolated between their corners
-_FADE = (1.05, 1.2)  # a subdivision doubles as a pixel grows from this to this of what it resolves
-_DEAD_ZONE = (0.1, 0.6)  # a cell's mean vote fades between two levels only within this range
-_NEAR = 0.01
+_FADE = (1.06, 1.16)  # a subdivision doubles as a pixel grows from this to this of what it resolves
+_FINEST_VOTE = -0.5  # in octaves, so that what is seen from close by does not outvote the rest
+_APART = (0.3, 0.6)
+"""Each subdivision in a frame costs a pass, and those on either side of a fade are about as good.
+So a part of the image goes its own way only as its need gets this many octaves from the whole's."""
 
 
 def plan(scene: Gaussians, camera: Camera) -> list[tuple[int, Tensor | None]]:
-    """Each subdivision that is needed, with its share of each pixel, [H, W], or None for all."""
+    """Each needed subdivision, with its share of each pixel: [H, W], [1, 1] or None for all."""
     rates = scene.sampling_rates if scene.lowest_rates is None else scene.lowest_rates
     affordable = math.sqrt(SAMPLE_BUDGET / (camera.width * camera.height))
     top = int(math.log2(min(max(affordable, 1), MOST_SUBPIXELS)))
@@ -37,7 +39,7 @@ def plan(scene: Gaussians, camera: Camera) -> list[tuple[int, Tensor | None]]:
     if low == high:
         return [(1 << low, None)]
     corners = torch.from_numpy(levels).to(scene.means)[None, None]
-    size = (camera.height, camera.width)
+    size = (camera.height, camera.width) if np.ptp(levels) else (1, 1)
     smooth = interpolate(corners, size, mode="bilinear", align_corners=True)[0, 0]
     return [(1 << k, (1 - (smooth - k).abs()).clamp_min(0)) for k in range(low, high + 1)]
 
@@ -54,19 +56,20 @@ def _levels(means: np.ndarray, rates: np.ndarray, camera: Camera, top: int) -> n
     pinhole = camera.projection == "pinhole"
     depth = points[2] if pinhole else np.linalg.norm(points, axis=0)
     coarseness = rates * depth / max(K[0, 0], K[1, 1])
-    usable = (depth > _NEAR) & np.isfinite(coarseness)
+    usable = (depth > NEAR) & np.isfinite(coarseness)
     if not (usable & (coarseness > _FADE[0])).any():
         return np.zeros((1, 1))
-    points, coarseness = points[:, usable], coarseness[usable]
-    votes = _ramp(coarseness / 2 ** np.arange(top)[:, None], *_FADE).sum(axis=0)
+    points = points[:, usable]
+    octaves = np.log2(coarseness[usable]).clip(_FINEST_VOTE, top)
 
     if pinhole:
         x, y = (K[:2] @ points / points[2]) * [[_CELLS / camera.width], [_CELLS / camera.height]]
-        corners = np.arange(_CELLS + 1)[:, None]
+        corners = np.arange(_CELLS + 1, dtype=np.float32)[:, None]
         across, down = ((1 - np.abs(t - corners)).clip(min=0) for t in (x, y))
     else:
-        across = down = np.ones((1, len(coarseness)))
-    weight, total = down @ across.T, (down * votes) @ across.T
-    # Where no probe falls, the mean over the whole view decides.
-    mean = (total + 0.1 * total.sum() / (weight.sum() + 1e-3)) / (weight + 0.1)
-    return np.floor(mean) + _ramp(mean % 1, *_DEAD_ZONE)
+        across = down = np.ones((1, len(octaves)))
+    weight, total = down @ across.T, (down * octaves) @ across.T
+    whole = total.sum() / (weight.sum() + 1e-3)
+    apart = (total - whole * weight) / (weight + 1)  # with few probes, a corner follows the whole
+    local = whole + apart * _ramp(np.abs(apart), *_APART)
+    return _ramp(2 ** (local - np.arange(top)[:, None, None]), *_FADE).sum(axis=0)

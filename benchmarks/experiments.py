@@ -24,7 +24,7 @@ _AS_PUBLISHED = {
     "3dgs": (_MIP, _CLASSIC),
     "3dgs-no-dilation": (_MIP, _CLASSIC, "filter-2d=0"),
     "3dgs-ewa": (_MIP, "filter-2d=0.3", "filter-3d=False"),
-    "3dgs-supersampled": (_MIP, _CLASSIC, "subpixels=2"),
+    "3dgs-supersampled": (_MIP, _CLASSIC, "train-subpixels=2"),
     "3dgs-mcmc": (_AAA, _CLASSIC),
     "mip-no-3d-filter": (_MIP, "filter-3d=False"),
     "mip-no-2d-filter": (_MIP, "filter-2d=0"),

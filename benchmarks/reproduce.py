@@ -7,23 +7,16 @@ from __future__ import annotations
 
 import json
 import os
-import statistics
 import subprocess
 import sys
-from collections import defaultdict
-from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-import torch
 import tyro
 from experiments import ALL, Experiment
 from results_page import write_results
-from torch import Tensor
-from torch.nn.functional import avg_pool2d
-from torchvision.utils import save_image
+from scoring import score
 
-from aa_gaussians import Camera, render
 from aa_gaussians.formats.files import replacing
 from aa_gaussians.training.recipe import FULL_RUN
 
@@ -57,58 +50,13 @@ def write_json(path: Path, content: dict) -> None:
         file.write(json.dumps(content, indent=2).encode())
 
 
-def three_times_as_wide(camera: Camera) -> Camera:
-    K = camera.K.clone()
-    K[:2, 2] += torch.tensor([camera.width, camera.height])
-    return replace(camera, K=K, width=3 * camera.width, height=3 * camera.height)
-
-
-def score(folder: Path) -> dict[str, float]:
-    """ns-eval's scores, and PSNR with one sample a pixel, at the limit, and at the wide angle."""
-    from nerfstudio.utils.eval_utils import eval_setup
-
-    from aa_gaussians.studio.evaluation import score_view, summarise
-    from aa_gaussians.training.scores import image_scores
-
-    config, pipeline, _, _ = eval_setup(next(folder.glob("run/*/0/config.yml")))
-    model, views = pipeline.model, pipeline.datamanager.eval_views
-    levels = config.pipeline.datamanager.eval_downscales
-    scene, background = model.scene(), model.eval_background()
-    results, extras = [], defaultdict(list)
-
-    def draw(camera: Camera) -> Tensor:
-        return render(scene, camera, background=background).rgb.clamp(0, 1)
-
-    for view in views:
-        scored = list(score_view(model, view, levels, config.pipeline.as_published, pipeline.lpips))
-        results.append({each.level: each.scores for each in scored})
-        camera = view.camera
-        full, wide = draw(camera), draw(three_times_as_wide(camera))
-        for each in scored:
-            images = {
-                "plain": draw(camera.scaled(1 / each.level)),
-                "limit": avg_pool2d(full.permute(2, 0, 1), each.level).permute(1, 2, 0),
-            }
-            if each.level == 1:
-                images["wide"] = wide[camera.height : -camera.height, camera.width : -camera.width]
-            for name, image in images.items():
-                psnr = image_scores(image, each.truth, each.mask, None).get("psnr")
-                extras[f"{name}_d{each.level}"] += [] if psnr is None else [psnr]
-            if view is views[0]:
-                for name, image in (("truth", each.truth), ("image", each.image)):
-                    save_image(image.permute(2, 0, 1), folder / f"{name}_d{each.level}.png")
-    means = {name: statistics.fmean(values) for name, values in extras.items()}
-    return (
-        summarise(results, with_std=False) | means | {"gaussians": len(scene), "views": len(views)}
-    )
-
-
 def main(
     captures: tuple[Path, ...],
     /,
     only: tuple[str, ...] = ("*",),
     out: Path = Path("outputs/results"),
     steps: int = FULL_RUN,
+    page: Path | None = None,
 ) -> None:
     """Train and score each experiment that is not finished, then write OUT/results.md.
 
@@ -117,6 +65,7 @@ def main(
         only: Patterns for PROTOCOL/VARIANT, as experiments.py lists them.
         out: Where runs, the table and the figures go.
         steps: The length of each run.
+        page: A Markdown file in which to rewrite each table between two <!-- lego-30000-st -->.
     """
     for pattern in only:
         if not any(fnmatch(str(each), pattern) for each in ALL):
@@ -132,7 +81,7 @@ def main(
                 spent = train(experiment, capture, folder, steps)
                 result = score(folder) | spent | {"steps": steps, "scene": name}
                 write_json(folder / "result.json", result)
-    write_results(out)
+    write_results(out, page)
 
 
 if __name__ == "__main__":

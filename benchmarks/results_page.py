@@ -1,4 +1,4 @@
-"""The table, plots and crops of the experiments that have finished."""
+"""The tables, plots and crops of the experiments that have finished."""
 
 from __future__ import annotations
 
@@ -8,66 +8,72 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from experiments import PROTOCOLS, PUBLISHED_PSNR
+import numpy as np
+from experiments import PROTOCOLS, PUBLISHED_PSNR, VARIANTS
 from matplotlib.figure import Figure
 from PIL import Image
-from timing import table
+from scipy.ndimage import uniform_filter
+from timing import publish, table
 
 from aa_gaussians.training.recipe import FULL_RUN
 
-Results = dict[Path, dict[str, Any]]  # by the experiment's folder
+Result = dict[str, Any]
+Results = dict[Path, Result]  # by the experiment's folder
 
-_CROP = 0.3  # of the image's shorter side
+_CROP = 0.25  # of the image's shorter side
 
 
-def write_results(out: Path) -> None:
+def write_results(out: Path, page: Path | None = None) -> None:
     groups: dict[Path, Results] = defaultdict(dict)
-    for file in sorted(out.glob("*/*/*/result.json")):
+    files = [file for variant in VARIANTS for file in out.glob(f"*/*/{variant}/result.json")]
+    for file in files:
         groups[file.parents[1]][file.parent] = json.loads(file.read_text())
     sections = []
-    for folder, results in groups.items():
+    for folder, results in sorted(groups.items()):
         first, protocol = next(iter(results.values())), folder.name
         levels = [level for level in PROTOCOLS[protocol][1] if f"psnr_d{level}" in first]
         stem = f"{folder.parent.name}-{protocol}"
         _plot(results, levels).savefig(out / f"{stem}-zoom.png")
         _crops(results, levels).savefig(out / f"{stem}-crops.png")
-        sections += [
-            f"## {first['scene']}, {protocol}\n",
-            f"{first['steps']:,} steps, {first['views']} test views.\n",
-            _table(results, protocol, levels),
-            f"![PSNR against zoom]({stem}-zoom.png)\n![Crops]({stem}-crops.png)\n",
-        ]
+        title = "{scene}, {0}: {steps:,} steps, {views} test views".format(protocol, **first)
+        text = f"**{title}**\n\n{_table(results, protocol, levels)}"
+        publish(page if page and f"<!-- {stem} -->" in page.read_text() else None, stem, text)
+        sections += [text, f"![PSNR against zoom]({stem}-zoom.png)\n![Crops]({stem}-crops.png)\n"]
     (out / "results.md").write_text("\n".join(sections))
-    print(*sections, sep="\n")
+
+
+def _subdivides(result: Result, levels: list[int]) -> bool:
+    return any(abs(result[f"psnr_d{n}"] - result[f"plain_d{n}"]) > 0.005 for n in levels)
+
+
+def _row(r: Result, experiment: str, levels: list[int]) -> dict[str, str]:
+    """Its cells by heading. What does not apply is empty."""
+    published = PUBLISHED_PSNR.get(r["scene"], {}) if r["steps"] == FULL_RUN else {}
+    plain = statistics.fmean(r[f"plain_d{level}"] for level in levels)
+    wide = next((r[f"plain_d{n}"] - r[f"wide_d{n}"] for n in levels if f"wide_d{n}" in r), None)
+    subdivides = _subdivides(r, levels)
+    decibels = {
+        "PSNR": r["psnr"],
+        "Published": published.get(experiment),
+        **{f"1/{level}": r[f"psnr_d{level}"] for level in levels},
+        "Plain": plain if subdivides else None,
+        "Limit": r[f"limit_d{levels[-1]}"] if subdivides else None,
+        "Wide loss": wide,
+    }
+    return {
+        **{name: "" if x is None else f"{round(x, 2) + 0:.2f}" for name, x in decibels.items()},
+        **{name.upper(): f"{r[name]:.4f}" if name in r else "" for name in ("ssim", "lpips")},
+        "Gaussians": f"{r['gaussians']:,}",
+        "Minutes": f"{r['seconds'] / 60:.1f}" if r["on_gpu"] else "",
+        "Core minutes": "" if r["on_gpu"] else f"{r['cpu_seconds'] / 60:.1f}",
+        "Frames (ms)": " / ".join(f"{r[f'ms_d{level}']:.1f}" for level in levels),
+    }
 
 
 def _table(results: Results, protocol: str, levels: list[int]) -> str:
-    rows = []
-    for folder, r in results.items():
-        published = PUBLISHED_PSNR.get(r["scene"], {}) if r["steps"] == FULL_RUN else {}
-        decibels = [
-            r["psnr"],
-            published.get(f"{protocol}/{folder.name}"),
-            *(r[f"psnr_d{level}"] for level in levels),
-            statistics.fmean(r[f"plain_d{level}"] for level in levels),
-            r[f"limit_d{levels[-1]}"],
-            r["wide_d1"],
-        ]
-        cells = ["" if value is None else f"{value:.2f}" for value in decibels]
-        cells += [f"{r[name]:.4f}" if name in r else "" for name in ("ssim", "lpips")]
-        frames = " / ".join(f"{1e3 / r[f'fps_d{level}']:.0f}" for level in levels)
-        rows.append(
-            [folder.name, *cells, f"{r['gaussians']:,}", f"{r['seconds'] / 60:.1f}", frames]
-        )
-    header = ["", "PSNR", "Published", *(f"1/{level}" for level in levels)]
-    header += [
-        "One sample a pixel",
-        f"Limit at 1/{levels[-1]}",
-        "Wide angle at 1/1",
-        "SSIM",
-        "LPIPS",
-    ]
-    return table([*header, "Gaussians", "Training (min)", "Frames (ms)"], rows)
+    rows = {f.name: _row(r, f"{protocol}/{f.name}", levels) for f, r in results.items()}
+    header = [key for key in next(iter(rows.values())) if any(r[key] for r in rows.values())]
+    return table(["", *header], ([name, *map(row.get, header)] for name, row in rows.items()))
 
 
 def _plot(results: Results, levels: list[int]) -> Figure:
@@ -76,27 +82,40 @@ def _plot(results: Results, levels: list[int]) -> Figure:
     for folder, r in results.items():
         scores, plain = ([r[f"{key}_d{level}"] for level in levels] for key in ("psnr", "plain"))
         (line,) = axes.plot(ticks, scores, "o-", label=folder.name)
-        if abs(plain[-1] - scores[-1]) > 0.01:
-            axes.plot(
-                ticks, plain, ":", color=line.get_color(), label=f"{folder.name}, subpixels=1"
-            )
+        if _subdivides(r, levels):
+            label = f"{folder.name}, subpixels=1"
+            axes.plot(ticks, plain, ":", color=line.get_color(), label=label)
     axes.set(xlabel="Size of the image", ylabel="PSNR (dB)")
     axes.legend(fontsize="small")
     return figure
 
 
 def _crops(results: Results, levels: list[int]) -> Figure:
-    """The middle of the first test view: a row for each level, a column for each experiment."""
-    columns = [("photo", next(iter(results)), "truth"), *((f.name, f, "image") for f in results)]
-    figure = Figure(figsize=(2 * len(columns), 2 * len(levels)), layout="constrained")
-    grid = figure.subplots(len(levels), len(columns), squeeze=False)
-    for row, level in zip(grid, levels, strict=True):
-        for axes, (title, folder, kind) in zip(row, columns, strict=True):
+    """One place in the first test view: a row for each experiment, a column for each level."""
+    first = next(iter(results))
+    rows = [("photo", first, "truth")]
+    for folder, r in results.items():
+        rows.append((folder.name, folder, "image"))
+        if _subdivides(r, levels):
+            rows.append((f"{folder.name}, subpixels=1", folder, "plain"))
+    box = _most_detailed(first / f"truth_d{levels[0]}.png") * levels[0] / levels[-1]
+    box = np.concatenate([np.floor(box[:2]), np.ceil(box[2:])])  # whole pixels at every level
+    figure = Figure(figsize=(2.1 * len(levels), 2 * len(rows) + 0.3), layout="constrained")
+    grid = figure.subplots(len(rows), len(levels), squeeze=False)
+    for row, (title, folder, kind) in zip(grid, rows, strict=True):
+        for axes, level in zip(row, levels, strict=True):
             image = Image.open(folder / f"{kind}_d{level}.png")
-            half, x, y = _CROP * min(image.size) / 2, image.width / 2, image.height / 2
-            axes.imshow(
-                image.crop((x - half, y - half, x + half, y + half)), interpolation="nearest"
-            )
-            axes.set(xticks=[], yticks=[], title=title if level == levels[0] else "")
-        row[0].set_ylabel(f"1/{level}")
+            axes.imshow(image.crop(tuple(box * levels[-1] / level)), interpolation="nearest")
+            axes.set(xticks=[], yticks=[], title=f"1/{level}" if kind == "truth" else "")
+        row[0].set_ylabel(title)
     return figure
+
+
+def _most_detailed(photo: Path) -> np.ndarray:
+    """The left, top, right and bottom of the square in which neighbouring pixels differ most."""
+    grey = np.asarray(Image.open(photo).convert("F"))
+    side = max(int(_CROP * min(grey.shape)), 1)
+    detail = uniform_filter(np.hypot(*np.gradient(grey)), side, origin=-(side // 2))
+    detail = detail[: grey.shape[0] - side + 1, : grey.shape[1] - side + 1]
+    top, left = np.unravel_index(detail.argmax(), detail.shape)
+    return np.array([left, top, left + side, top + side])

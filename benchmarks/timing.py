@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -28,6 +29,19 @@ def median_seconds(work: Callable[[], object], budget: float = 0.7) -> float:
             work()
         times.append((now() - start) / burst)
     return statistics.median(times)
+
+
+def interleaved_seconds(
+    cases: dict[str, Callable[[], object]], rounds: int = 5
+) -> dict[str, float]:
+    """Each case's median. They take turns, so that a slow spell of the machine hits all alike."""
+    times = defaultdict(list)
+    for _ in range(rounds):
+        for name in random.sample(list(cases), len(cases)):
+            start = now()
+            cases[name]()
+            times[name].append(now() - start)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 class Stages:

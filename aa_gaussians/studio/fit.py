@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aa_gaussians.render import average_down
 from aa_gaussians.studio.corrections import Exposures, Poses, rate_factor
 from aa_gaussians.studio.pipeline import GaussianPipeline
 from aa_gaussians.training.checkpoint import CheckpointError, pack_cameras
@@ -19,6 +20,7 @@ from aa_gaussians.training.image_cache import ImageCache
 from aa_gaussians.training.initialise import initial_gaussians
 from aa_gaussians.training.photos import CaptureError
 from aa_gaussians.training.recipe import FULL_RUN
+from aa_gaussians.training.step import Correct
 
 Colour = tuple[float, float, float]
 
@@ -76,7 +78,7 @@ class Fit:
             seed=seed,
             as_published=as_published,
             white_background=not self._random_background and self.background == _WHITE,
-            coarsest=max(levels) / min(levels),
+            coarsest=max(levels) / min(levels) / config.train_subpixels,
             random_start=points is None,
             reduce=ranks.sum if ranks.count > 1 else None,
         )
@@ -95,6 +97,10 @@ class Fit:
         for view in self._views:
             if min(view.camera.width, view.camera.height) // coarsest < 1:
                 raise CaptureError(f"{view.photo.path} has no pixels left at level {coarsest}")
+            try:
+                view.camera.scaled(self._config.train_subpixels).validate()
+            except ValueError as error:
+                raise CaptureError(f"train_subpixels is too high: {error}") from error
 
     def step(self) -> tuple[Tensor, int]:
         """Train on this rank's next view. Returns the loss, still on the device, and the pixels."""
@@ -115,6 +121,9 @@ class Fit:
         if self._exposures:
             grid = self._exposures.adam.row(index)
             correct = partial(self._exposures.apply, grid)
+        if config.train_subpixels > 1:
+            camera = camera.scaled(config.train_subpixels)
+            correct = partial(_averaged, config.train_subpixels, correct)
         background = random_colour if self._random_background else self.background
         loss = self.fitter.step(camera, image, background, mask, correct)
         if self._poses:
@@ -155,6 +164,11 @@ class Fit:
     def _corrections(self) -> dict[str, Poses | Exposures]:
         both = {"poses": self._poses, "exposures": self._exposures}
         return {name: each for name, each in both.items() if each}
+
+
+def _averaged(side: int, then: Correct | None, image: Tensor) -> Tensor:
+    means = average_down(image, side)
+    return means if then is None else then(means)
 
 
 def _background(pipeline: GaussianPipeline) -> tuple[bool, Colour]:

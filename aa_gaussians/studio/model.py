@@ -27,6 +27,9 @@ class GaussianModelConfig(Recipe, ModelConfig):
     """The method to train and draw with. classic is the 3DGS baseline."""
     subpixels: int | Literal["auto"] | None = None
     """Blend k x k sub-pixels in eval, renders and the viewer. Default: auto; 1 as published."""
+    train_subpixels: int = 1
+    """Supersample training: the loss sees the mean of k x k sub-pixels. Over 1, it is also the
+    default of subpixels."""
     filter_3d: bool | None = None
     """Apply the 3D filter. On by default, except for analytic as published."""
     filter_2d: float | None = None
@@ -82,7 +85,12 @@ class GaussianModelConfig(Recipe, ModelConfig):
 
     def validate(self) -> None:
         self.settled(self.method(as_published=False).name, as_published=False)  # both check theirs
-        at_least = {"subpixels": 1, "num_downscales": 0, "resolution_schedule": 1}
+        at_least = {
+            "subpixels": 1,
+            "train_subpixels": 1,
+            "num_downscales": 0,
+            "resolution_schedule": 1,
+        }
         for name, least in at_least.items():
             if isinstance(value := getattr(self, name), int) and value < least:
                 raise ValueError(f"{name} must be {least} or more, not {value}")
@@ -122,7 +130,8 @@ class GaussianModel(ViewableModel):
         return torch.tensor(self._eval_background)
 
     def eval_subpixels(self) -> int | Literal["auto"]:
-        return self.config.subpixels or (1 if self._as_published else "auto")
+        trained = self.config.train_subpixels
+        return self.config.subpixels or (trained if self._as_published or trained > 1 else "auto")
 
     def get_param_groups(self) -> dict[str, list]:
         return {}

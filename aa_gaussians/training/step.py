@@ -69,8 +69,9 @@ class FusedStep:
                 with torch.enable_grad():
                     leaf = rgb.detach().requires_grad_()
                     corrected = correct(leaf)
-                loss = photometric_loss(corrected, target, background, mask, ssim_weight, d_rgb)
-                corrected.backward(d_rgb)
+                d_shown = corrected.new_empty(corrected.shape)
+                loss = photometric_loss(corrected, target, background, mask, ssim_weight, d_shown)
+                corrected.backward(d_shown)
                 assert leaf.grad is not None
                 d_rgb = leaf.grad.contiguous()
             else:

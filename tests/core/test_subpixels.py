@@ -76,3 +76,12 @@ def test_auto_does_not_jump_as_the_camera_backs_away():
         levels.append(torch.zeros(32, 32) + level)
     assert levels[0].max() == 0 and levels[-1].min() == 2
     assert torch.stack(levels).diff(dim=0).abs().max() < 0.05
+
+
+def test_auto_takes_one_pass_at_most_zooms_of_an_even_scene():
+    camera = facing(8, 200)
+    scene = trained_through([camera, facing(9, 200)])
+    zooms = 2 ** torch.linspace(0, 3, 200)
+    plans = [plan(scene, camera.scaled(1 / zoom.item())) for zoom in zooms]
+    assert max(map(len, plans)) == 2
+    assert sum(len(layers) == 1 for layers in plans) > 0.75 * len(plans)

@@ -20,6 +20,7 @@ from torchmetrics.functional.image import (
 )
 
 from aa_gaussians import render
+from aa_gaussians.studio.evaluation import score_view
 from aa_gaussians.training.checkpoint import load_run
 from aa_gaussians.training.photos import CaptureError
 from aa_gaussians.training.scores import image_scores
@@ -166,3 +167,21 @@ def test_as_published_sets_the_filter_and_the_subpixels(
     model = eval_setup(run / "config.yml")[1].model
     assert (model.scene().method.filter_3d, model.eval_subpixels()) == (filtered, subpixels)
     assert load_run(run).scene.method == model.scene().method
+
+
+def test_a_supersampled_run_is_scored_as_it_was_trained(plain, tmp_path):
+    run = train(plain, tmp_path, model__train_subpixels=2, model__render_method="classic")
+    pipeline = eval_setup(run / "config.yml")[1]
+    model, view = pipeline.model, pipeline.datamanager.train_views[0]
+    assert model.eval_subpixels() == 2
+
+    def psnr(subpixels):
+        model.config.subpixels = subpixels
+        return next(score_view(model, view, [1], False, None)).scores["psnr"]
+
+    assert psnr(2) > psnr(1) + 3 and psnr(2) > psnr(4)
+
+
+def test_supersampling_past_the_size_limit_is_refused(plain, tmp_path):
+    with pytest.raises(SystemExit, match="train_subpixels is too high"):
+        train(plain, tmp_path, model__train_subpixels=5000)

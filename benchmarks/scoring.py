@@ -1,0 +1,71 @@
+"""What is measured of a finished run: scores, frame times, and pictures of its first test view."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from timing import interleaved_seconds
+from torchvision.utils import save_image
+
+from aa_gaussians import Camera, render
+from aa_gaussians.render import average_down
+from aa_gaussians.training.scores import image_scores
+
+
+def three_times_as_wide(camera: Camera) -> Camera:
+    K = camera.K.clone()
+    K[:2, 2] += torch.tensor([camera.width, camera.height])
+    return replace(camera, K=K, width=3 * camera.width, height=3 * camera.height)
+
+
+def score(folder: Path) -> dict[str, float]:
+    """ns-eval's scores, and these means over the test views, each with a suffix such as _d2:
+
+    plain, limit: PSNR with one sample a pixel, and of the full-size image averaged down.
+    wide: PSNR of the middle of a frame three times as wide and high, at the training level only.
+    ms, plain_ms: a frame as the model draws it, and with one sample a pixel.
+    """
+    from nerfstudio.utils.eval_utils import eval_setup
+
+    from aa_gaussians.studio.evaluation import score_view, summarise
+
+    config, pipeline, _, _ = eval_setup(next(folder.glob("run/*/0/config.yml")))
+    model, data = pipeline.model, config.pipeline.datamanager
+    views, levels = pipeline.datamanager.eval_views, data.eval_downscales
+    wide_level = min(levels, key=lambda level: abs(level - min(data.train_downscales)))
+    scene = model.scene()
+    draw = partial(render, scene, background=model.eval_background().tolist())
+    results, extras = [], defaultdict(list)
+
+    for view in views:
+        scored = list(score_view(model, view, levels, config.pipeline.as_published, pipeline.lpips))
+        results.append({each.level: each.scores for each in scored})
+        full = draw(view.camera).rgb.clamp(0, 1)
+        frames: dict[str, Callable[[], object]] = {}
+        for each in scored:
+            camera, suffix = view.camera.scaled(1 / each.level), f"_d{each.level}"
+            frames["ms" + suffix] = partial(draw, camera, subpixels=model.eval_subpixels())
+            frames["plain_ms" + suffix] = partial(draw, camera)
+            images = {"plain": draw(camera).rgb, "limit": average_down(full, each.level)}
+            if each.level == wide_level:
+                wide = draw(three_times_as_wide(camera)).rgb
+                images["wide"] = wide[camera.height : -camera.height, camera.width : -camera.width]
+            for name, image in images.items():
+                psnr = image_scores(image.clamp(0, 1), each.truth, each.mask, None).get("psnr")
+                extras[name + suffix] += [] if psnr is None else [psnr]
+            if view is views[0]:
+                pictures = {"truth": each.truth, "image": each.image, "plain": images["plain"]}
+                for name, image in pictures.items():
+                    save_image(image.permute(2, 0, 1), folder / f"{name}{suffix}.png")
+        for name, seconds in interleaved_seconds(frames).items():
+            extras[name].append(1e3 * seconds)
+
+    means = {name: statistics.fmean(values) for name, values in extras.items() if values}
+    facts = {"gaussians": len(scene), "views": len(views), "on_gpu": scene.means.is_cuda}
+    return summarise(results, with_std=False) | means | facts
