@@ -25,7 +25,7 @@ _AS_PUBLISHED = {
     "3dgs-no-dilation": (_MIP, _CLASSIC, "filter-2d=0"),
     "3dgs-ewa": (_MIP, "filter-2d=0.3", "filter-3d=False"),
     "3dgs-supersampled": (_MIP, _CLASSIC, "train-subpixels=2"),
-    "3dgs-mcmc": (_AAA, _CLASSIC),
+    "3dgs-mcmc": (_MIP, _CLASSIC, "strategy=mcmc"),
     "mip-no-3d-filter": (_MIP, "filter-3d=False"),
     "mip-no-2d-filter": (_MIP, "filter-2d=0"),
     "analytic-3d-filter": (_ANALYTIC, "filter-3d=True"),

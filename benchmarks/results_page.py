@@ -52,6 +52,7 @@ def _row(r: Result, experiment: str, levels: list[int]) -> dict[str, str]:
     plain = statistics.fmean(r[f"plain_d{level}"] for level in levels)
     wide = next((r[f"plain_d{n}"] - r[f"wide_d{n}"] for n in levels if f"wide_d{n}" in r), None)
     subdivides = _subdivides(r, levels)
+    unit, clock = ("Minutes", "seconds") if r["on_gpu"] else ("Core minutes", "cpu_seconds")
     decibels = {
         "PSNR": r["psnr"],
         "Published": published.get(experiment),
@@ -64,16 +65,17 @@ def _row(r: Result, experiment: str, levels: list[int]) -> dict[str, str]:
         **{name: "" if x is None else f"{round(x, 2) + 0:.2f}" for name, x in decibels.items()},
         **{name.upper(): f"{r[name]:.4f}" if name in r else "" for name in ("ssim", "lpips")},
         "Gaussians": f"{r['gaussians']:,}",
-        "Minutes": f"{r['seconds'] / 60:.1f}" if r["on_gpu"] else "",
-        "Core minutes": "" if r["on_gpu"] else f"{r['cpu_seconds'] / 60:.1f}",
+        unit: f"{r[clock] / 60:.1f}" if clock in r else "",
         "Frames (ms)": " / ".join(f"{r[f'ms_d{level}']:.1f}" for level in levels),
     }
 
 
 def _table(results: Results, protocol: str, levels: list[int]) -> str:
     rows = {f.name: _row(r, f"{protocol}/{f.name}", levels) for f, r in results.items()}
-    header = [key for key in next(iter(rows.values())) if any(r[key] for r in rows.values())]
-    return table(["", *header], ([name, *map(row.get, header)] for name, row in rows.items()))
+    headings = dict.fromkeys(key for row in rows.values() for key in row)
+    used = [key for key in headings if any(row.get(key) for row in rows.values())]
+    lines = ([name, *(row.get(key, "") for key in used)] for name, row in rows.items())
+    return table(["", *used], lines)
 
 
 def _plot(results: Results, levels: list[int]) -> Figure:

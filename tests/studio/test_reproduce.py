@@ -27,8 +27,13 @@ def test_every_variant_is_a_valid_run_unlike_the_others(reproduce):
             default=GaussianTrainerConfig.for_method(command),
             args=flags,
         )
-        config.pipeline.model.validate()
-        assert seen.setdefault(repr(config), experiment) == experiment
+        model, as_published = config.pipeline.model, config.pipeline.as_published
+        model.validate()
+        method = model.method(as_published)
+        run = (method, model.settled(method.name, as_published), model.train_subpixels)
+        assert seen.setdefault(run, experiment) == experiment
+        uses_mcmc = as_published and experiment.variant.startswith(("aaa", "3dgs-mcmc"))
+        assert (run[1].strategy == "mcmc") == uses_mcmc
     assert len(seen) == 18
 
 
