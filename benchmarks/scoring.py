@@ -17,6 +17,8 @@ from aa_gaussians import Camera, render
 from aa_gaussians.render import average_down
 from aa_gaussians.training.scores import image_scores
 
+_TIMED_VIEWS = 5
+
 
 def three_times_as_wide(camera: Camera) -> Camera:
     K = camera.K.clone()
@@ -29,7 +31,7 @@ def score(folder: Path) -> dict[str, float]:
 
     plain, limit: PSNR with one sample a pixel, and of the full-size image averaged down.
     wide: PSNR of the middle of a frame three times as wide and high, at the training level only.
-    ms, plain_ms: a frame as the model draws it, and with one sample a pixel.
+    ms: a frame as the model draws it, on about five of the views.
     """
     from nerfstudio.utils.eval_utils import eval_setup
 
@@ -51,7 +53,6 @@ def score(folder: Path) -> dict[str, float]:
         for each in scored:
             camera, suffix = view.camera.scaled(1 / each.level), f"_d{each.level}"
             frames["ms" + suffix] = partial(draw, camera, subpixels=model.eval_subpixels())
-            frames["plain_ms" + suffix] = partial(draw, camera)
             images = {"plain": draw(camera).rgb, "limit": average_down(full, each.level)}
             if each.level == wide_level:
                 wide = draw(three_times_as_wide(camera)).rgb
@@ -63,8 +64,9 @@ def score(folder: Path) -> dict[str, float]:
                 pictures = {"truth": each.truth, "image": each.image, "plain": images["plain"]}
                 for name, image in pictures.items():
                     save_image(image.permute(2, 0, 1), folder / f"{name}{suffix}.png")
-        for name, seconds in interleaved_seconds(frames).items():
-            extras[name].append(1e3 * seconds)
+        if view in views[:: max(len(views) // _TIMED_VIEWS, 1)]:
+            for name, seconds in interleaved_seconds(frames).items():
+                extras[name].append(1e3 * seconds)
 
     means = {name: statistics.fmean(values) for name, values in extras.items() if values}
     facts = {"gaussians": len(scene), "views": len(views), "on_gpu": scene.means.is_cuda}
