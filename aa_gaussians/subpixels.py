@@ -20,9 +20,10 @@ _PROBES = 2048  # Gaussians that vote
 _CELLS = 8  # along each side of the image; the votes are interpolated between their corners
 _FADE = (1.06, 1.16)  # a subdivision doubles as a pixel grows from this to this of what it resolves
 _FINEST_VOTE = -0.5  # in octaves, so that what is seen from close by does not outvote the rest
-_APART = (0.3, 0.6)
+_ABOVE, _BELOW = (0.3, 0.6), (0.6, 0.9)
 """Each subdivision in a frame costs a pass, and those on either side of a fade are about as good.
-So a part of the image goes its own way only as its need gets this many octaves from the whole's."""
+So a part of the image goes its own way only as its need gets this many octaves from the whole's.
+Too many sub-pixels do less harm than too few."""
 
 
 def plan(scene: Gaussians, camera: Camera) -> list[tuple[int, Tensor | None]]:
@@ -71,5 +72,5 @@ def _levels(means: np.ndarray, rates: np.ndarray, camera: Camera, top: int) -> n
     weight, total = down @ across.T, (down * octaves) @ across.T
     whole = total.sum() / (weight.sum() + 1e-3)
     apart = (total - whole * weight) / (weight + 1)  # with few probes, a corner follows the whole
-    local = whole + apart * _ramp(np.abs(apart), *_APART)
+    local = whole + apart * (_ramp(apart, *_ABOVE) + _ramp(-apart, *_BELOW))
     return _ramp(2 ** (local - np.arange(top)[:, None, None]), *_FADE).sum(axis=0)

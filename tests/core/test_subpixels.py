@@ -85,3 +85,9 @@ def test_auto_takes_one_pass_at_most_zooms_of_an_even_scene():
     plans = [plan(scene, camera.scaled(1 / zoom.item())) for zoom in zooms]
     assert max(map(len, plans)) == 2
     assert sum(len(layers) == 1 for layers in plans) > 0.75 * len(plans)
+
+
+def test_a_part_that_needs_a_little_less_does_not_cost_a_second_pass():
+    scene = trained_through([facing(5)])
+    scene.lowest_rates[scene.means[:, 0] > 0.6] *= 0.55
+    assert plan(scene, facing(5).scaled(1 / 2)) == [(2, None)]
