@@ -61,12 +61,12 @@ def _levels(means: np.ndarray, rates: np.ndarray, camera: Camera, top: int) -> n
     if not (usable & (coarseness > _FADE[0])).any():
         return np.zeros((1, 1))
     points = points[:, usable]
-    octaves = np.log2(coarseness[usable]).clip(_FINEST_VOTE, top)
+    octaves = np.log2(coarseness[usable].clip(2**_FINEST_VOTE, 2**top))
 
     if pinhole:
         x, y = (K[:2] @ points / points[2]) * [[_CELLS / camera.width], [_CELLS / camera.height]]
         corners = np.arange(_CELLS + 1, dtype=np.float32)[:, None]
-        across, down = ((1 - np.abs(t - corners)).clip(min=0) for t in (x, y))
+        across, down = (np.fmax(1 - np.abs(t - corners), 0) for t in (x, y))  # drops NaN
     else:
         across = down = np.ones((1, len(octaves)))
     weight, total = down @ across.T, (down * octaves) @ across.T
