@@ -97,6 +97,8 @@ class Fit:
         for view in self._views:
             if min(view.camera.width, view.camera.height) // coarsest < 1:
                 raise CaptureError(f"{view.photo.path} has no pixels left at level {coarsest}")
+            if self._config.train_subpixels == 1:  # views_of has validated that camera
+                continue
             try:
                 view.camera.scaled(self._config.train_subpixels).validate()
             except ValueError as error:
