@@ -12,13 +12,14 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from aa_gaussians import backend, reference
 from aa_gaussians.camera import Camera
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method, MethodName
-from aa_gaussians.rasterizer import FIELDS
-from aa_gaussians.render import Image, render
-from aa_gaussians.training.loss import photometric_loss, reference_loss
+from aa_gaussians.native import backend
+from aa_gaussians.native.loss import photometric_loss, reference_loss
+from aa_gaussians.native.rasterizer import FIELDS
+from aa_gaussians.rendering import reference
+from aa_gaussians.rendering.render import Image, render
 
 LEAST_PSNR = {"classic": 60, "mip": 60, "analytic": 55, "aaa": 50}
 MOST_GRADIENT_ERROR = 1e-3

@@ -44,9 +44,9 @@ def view(file: Path, /, host: str = "127.0.0.1", port: int = 7007) -> None:
         host: The address to listen on. Anyone who can reach it can see the scene.
         port: The port to listen on, or the first free one after it.
     """
-    from aa_gaussians.backend import default_device, describe
     from aa_gaussians.formats import load
     from aa_gaussians.formats.common import recorded_up
+    from aa_gaussians.native.backend import default_device, describe
 
     scene, device = load(file), default_device()
 
@@ -81,7 +81,7 @@ def export(
         steps: The length of the fit that --for runs.
     """
     from aa_gaussians.export.run import export_run
-    from aa_gaussians.training.checkpoint import load_run
+    from aa_gaussians.runs.checkpoint import load_run
 
     target = None if viewer == "as-trained" else viewer
     export_run(load_run(run), output, lossless, target, coordinates == "dataset", steps)

@@ -20,7 +20,7 @@ import tyro
 from PIL import Image
 
 from aa_gaussians.demo.scene import orbit, surface_points, trace
-from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.runs.checkpoint import load_run
 
 SEED_POINTS = 5000
 

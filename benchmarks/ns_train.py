@@ -13,7 +13,7 @@ import psutil
 from nerfstudio.scripts.train import entrypoint
 from timing import Stages, table
 
-from aa_gaussians import backend
+from aa_gaussians.native import backend
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from timing import interleaved_seconds
 from torchvision.utils import save_image
 
 from aa_gaussians import Camera, render
-from aa_gaussians.render import average_down
-from aa_gaussians.training.scores import image_scores
+from aa_gaussians.evaluation.scores import image_scores
+from aa_gaussians.rendering.render import average_down
 
 _TIMED_VIEWS = 5
 

@@ -20,12 +20,13 @@ from peers import Peer, Work, opensplat_stand_in
 from timing import Stages, median_seconds, publish, table
 from torch import Tensor
 
-from aa_gaussians import Camera, Gaussians, Method, backend, render
+from aa_gaussians import Camera, Gaussians, Method, render
 from aa_gaussians.check import psnr
-from aa_gaussians.rasterizer import FIELDS
-from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.native import backend
+from aa_gaussians.native.loss import photometric_loss
+from aa_gaussians.native.rasterizer import FIELDS
+from aa_gaussians.runs.checkpoint import load_run
 from aa_gaussians.training.fitter import Fitter
-from aa_gaussians.training.loss import photometric_loss
 from aa_gaussians.training.recipe import Recipe
 
 STAGES = ("project", "sort", "blend", "loss", "blend backward", "project backward")

@@ -10,11 +10,11 @@ from timing import median_seconds, table
 
 from aa_gaussians import Gaussians, formats
 from aa_gaussians.demo.scene import orbit
-from aa_gaussians.training import mcmc
-from aa_gaussians.training.densify import densify
+from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.recipe import Recipe
-from aa_gaussians.training.sampling_rates import camera_table, sampling_rates
+from aa_gaussians.training.strategies import mcmc
+from aa_gaussians.training.strategies.adaptive import densify
 
 COUNT = 1_000_000
 

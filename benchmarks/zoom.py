@@ -13,8 +13,9 @@ from pathlib import Path
 import tyro
 from timing import interleaved_seconds, publish, table
 
-from aa_gaussians import backend, render
-from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians import render
+from aa_gaussians.native import backend
+from aa_gaussians.runs.checkpoint import load_run
 
 _ZOOMS = (1, 1.15, 1.3, 1.5, 1.75, 2, 2.3, 2.6, 3, 4, 5.2, 6, 8, 16)
 _VIEWS = 10

@@ -12,7 +12,7 @@ from torch import Tensor
 from aa_gaussians.camera import Camera
 from aa_gaussians.demo.scene import trace
 from aa_gaussians.gaussians import Gaussians
-from aa_gaussians.render import render
+from aa_gaussians.rendering.render import render
 from aa_gaussians.viewing.lenses import Subpixels
 
 _ZOOMS = {"4x closer": 4.0, "as trained": 1.0, "1/2": 1 / 2, "1/4": 1 / 4, "1/8": 1 / 8}

@@ -6,13 +6,13 @@ import json
 import shlex
 from pathlib import Path
 
-from aa_gaussians.backend import default_device
 from aa_gaussians.demo.picture import comparison
 from aa_gaussians.demo.scene import orbit, write_dataset, write_points
 from aa_gaussians.export.run import export_run, to_dataset
 from aa_gaussians.method import MethodName
+from aa_gaussians.native.backend import default_device
+from aa_gaussians.runs.checkpoint import load_run
 from aa_gaussians.studio.demo import train_blender
-from aa_gaussians.training.checkpoint import load_run
 
 _METHODS: tuple[MethodName, ...] = ("classic", "mip")
 _TRAIN_VIEWS, _TEST_VIEWS = 60, 4

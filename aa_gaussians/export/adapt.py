@@ -14,7 +14,7 @@ from aa_gaussians.camera import Camera
 from aa_gaussians.export.portable import needs_rates, portable
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import ADAPTIVE_VARIANCE, Method
-from aa_gaussians.render import render
+from aa_gaussians.rendering.render import render
 from aa_gaussians.training.fitter import Fitter
 from aa_gaussians.training.recipe import Recipe
 

@@ -9,7 +9,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from aa_gaussians.gaussians import Gaussians
-from aa_gaussians.reference import sh_basis
+from aa_gaussians.rendering.reference import sh_basis
 
 
 @dataclass(frozen=True)

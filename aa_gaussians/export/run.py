@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from aa_gaussians.backend import default_device
 from aa_gaussians.export.adapt import VIEWERS, Likeness, adapt, draws_alike, unadapted
 from aa_gaussians.export.placement import Similarity
 from aa_gaussians.export.portable import needs_rates, portable, viewer_note
@@ -15,7 +14,8 @@ from aa_gaussians.formats import load, save
 from aa_gaussians.formats.common import up_comments
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
-from aa_gaussians.training.checkpoint import Run
+from aa_gaussians.native.backend import default_device
+from aa_gaussians.runs.checkpoint import Run
 
 _VIEWER_CEILING = 35
 """The least that Spark and PlayCanvas score against our image of a file with their own filter."""

@@ -16,11 +16,11 @@ from nerfstudio.data.dataparsers.instant_ngp_dataparser import InstantNGPDataPar
 from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
 from torch import Tensor
 
+from aa_gaussians.captures.optics import Lens
+from aa_gaussians.captures.photos import CaptureError, Photo
 from aa_gaussians.studio.cameras import viewmat_of
 from aa_gaussians.studio.frames import lens_of
 from aa_gaussians.studio.sources import BlenderSource, ColmapSource, Source, TransformsSource
-from aa_gaussians.training.lens import Lens
-from aa_gaussians.training.photos import CaptureError, Photo
 
 _SOURCES: dict[type, type[Source]] = {
     NerfstudioDataParserConfig: TransformsSource,

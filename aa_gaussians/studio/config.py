@@ -20,11 +20,11 @@ from nerfstudio.engine.trainer import TrainerConfig
 from tyro.conf import Suppress
 
 from aa_gaussians.method import MethodName
+from aa_gaussians.runs import checkpoint
+from aa_gaussians.runs.checkpoint import CheckpointError
 from aa_gaussians.studio.launch import Launcher, plain_errors
 from aa_gaussians.studio.model import GaussianModelConfig
 from aa_gaussians.studio.pipeline import GaussianPipelineConfig
-from aa_gaussians.training import checkpoint
-from aa_gaussians.training.checkpoint import CheckpointError
 from aa_gaussians.training.recipe import FULL_RUN
 
 RENDER_METHODS: dict[str, MethodName] = {

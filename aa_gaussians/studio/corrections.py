@@ -12,10 +12,10 @@ from torch import Tensor
 
 from aa_gaussians.camera import Camera
 from aa_gaussians.studio.model import GaussianModelConfig
+from aa_gaussians.training.corrections.exposure import apply_grid, roughness
+from aa_gaussians.training.corrections.rig import Rig
+from aa_gaussians.training.corrections.row_adam import RowAdam
 from aa_gaussians.training.distributed import Ranks
-from aa_gaussians.training.exposure import apply_grid, roughness
-from aa_gaussians.training.rig import Rig
-from aa_gaussians.training.row_adam import RowAdam
 
 _WARM_UP = 1 / 30
 """The share of a run over which the rates rise from zero, while the scene is still a haze."""

@@ -18,10 +18,10 @@ from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataPars
 from nerfstudio.data.utils.dataloaders import FixedIndicesEvalDataloader
 from tyro.conf import Suppress
 
+from aa_gaussians.captures.photos import Photo
+from aa_gaussians.captures.views import View, views_of
 from aa_gaussians.studio.capture import Capture
 from aa_gaussians.studio.dataset import PhotoDataset
-from aa_gaussians.training.photos import Photo
-from aa_gaussians.training.views import View, views_of
 
 
 @dataclass

@@ -12,8 +12,8 @@ from nerfstudio.cameras.cameras import Cameras, CameraType
 from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
 from nerfstudio.data.datasets.base_dataset import InputDataset
 
-from aa_gaussians.training.photos import Photo
-from aa_gaussians.training.pyramid import composite
+from aa_gaussians.captures.photos import Photo
+from aa_gaussians.captures.pyramid import composite
 
 _CAMERA_TYPES = {
     "pinhole": CameraType.PERSPECTIVE,

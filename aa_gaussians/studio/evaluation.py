@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aa_gaussians.render import render
+from aa_gaussians.captures.pyramid import block_means, composite, downscale, downscale_mask
+from aa_gaussians.captures.views import View
+from aa_gaussians.evaluation.scores import Lpips, image_scores
+from aa_gaussians.rendering.render import render
 from aa_gaussians.studio.model import GaussianModel
-from aa_gaussians.training.exposure import fit_colours
-from aa_gaussians.training.pyramid import block_means, composite, downscale, downscale_mask
-from aa_gaussians.training.scores import Lpips, image_scores
-from aa_gaussians.training.views import View
+from aa_gaussians.training.corrections.exposure import fit_colours
 
 
 @dataclass

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aa_gaussians.render import average_down
+from aa_gaussians.captures.image_cache import ImageCache
+from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.rendering.render import average_down
+from aa_gaussians.runs.checkpoint import CheckpointError, pack_cameras
 from aa_gaussians.studio.corrections import Exposures, Poses, rate_factor
 from aa_gaussians.studio.pipeline import GaussianPipeline
-from aa_gaussians.training.checkpoint import CheckpointError, pack_cameras
 from aa_gaussians.training.distributed import Ranks
 from aa_gaussians.training.draws import Draws
 from aa_gaussians.training.fitter import Fitter
-from aa_gaussians.training.image_cache import ImageCache
 from aa_gaussians.training.initialise import initial_gaussians
-from aa_gaussians.training.photos import CaptureError
 from aa_gaussians.training.recipe import FULL_RUN
 from aa_gaussians.training.step import Correct
 

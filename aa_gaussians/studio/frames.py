@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from nerfstudio.cameras.cameras import CAMERA_MODEL_TO_TYPE, CameraType
 
-from aa_gaussians.training.lens import Lens
-from aa_gaussians.training.photos import CaptureError, opened
+from aa_gaussians.captures.optics import Lens
+from aa_gaussians.captures.photos import CaptureError, opened
 
 _DISTORTION_KEYS = ("k1", "k2", "k3", "k4", "p1", "p2")
 _FAR = 20.0

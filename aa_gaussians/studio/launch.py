@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 import torch
 import torch.multiprocessing
 
-from aa_gaussians import backend
+from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.native import backend
+from aa_gaussians.runs.checkpoint import CheckpointError
 from aa_gaussians.studio.trainer import GaussianTrainer
-from aa_gaussians.training.checkpoint import CheckpointError
 from aa_gaussians.training.distributed import Ranks, joined
-from aa_gaussians.training.photos import CaptureError
 
 if TYPE_CHECKING:
     from aa_gaussians.studio.config import GaussianTrainerConfig

@@ -15,16 +15,16 @@ from rich.progress import track
 from torch import Tensor
 from torchvision.utils import save_image
 
-from aa_gaussians import backend
+from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.captures.views import View
+from aa_gaussians.evaluation.scores import Lpips, LpipsUnavailable
+from aa_gaussians.native import backend
+from aa_gaussians.runs import checkpoint
 from aa_gaussians.studio.datamanager import PhotoDataManager, PhotoDataManagerConfig
 from aa_gaussians.studio.evaluation import Scored, score_view, summarise
 from aa_gaussians.studio.model import GaussianModel, GaussianModelConfig
 from aa_gaussians.studio.report import say
-from aa_gaussians.training import checkpoint
 from aa_gaussians.training.fitter import scene_from_state
-from aa_gaussians.training.photos import CaptureError
-from aa_gaussians.training.scores import Lpips, LpipsUnavailable
-from aa_gaussians.training.views import View
 
 
 @dataclass

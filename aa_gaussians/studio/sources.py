@@ -24,8 +24,8 @@ from nerfstudio.data.dataparsers.colmap_dataparser import (
 )
 from nerfstudio.data.utils import colmap_parsing_utils as colmap
 
+from aa_gaussians.captures.photos import CaptureError, opened
 from aa_gaussians.studio.frames import Downscale, Frame, distant_origin
-from aa_gaussians.training.photos import CaptureError, opened
 
 Points = tuple[np.ndarray, np.ndarray | None]  # float64 [N, 3], and colours in [0, 1]
 

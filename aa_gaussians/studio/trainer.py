@@ -20,14 +20,14 @@ from nerfstudio.utils import writer
 from nerfstudio.utils.writer import EventName
 from torch import Tensor
 
-from aa_gaussians import backend
+from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.native import backend
+from aa_gaussians.runs import checkpoint
+from aa_gaussians.runs.checkpoint import CheckpointError
 from aa_gaussians.studio.fit import Fit
 from aa_gaussians.studio.pipeline import GaussianPipeline
 from aa_gaussians.studio.report import TrainingProgress, print_scores, say
-from aa_gaussians.training import checkpoint
-from aa_gaussians.training.checkpoint import CheckpointError
 from aa_gaussians.training.distributed import Ranks
-from aa_gaussians.training.photos import CaptureError
 
 if TYPE_CHECKING:
     from aa_gaussians.studio.config import GaussianTrainerConfig

@@ -13,15 +13,15 @@ from torch import Tensor
 from aa_gaussians.camera import Camera
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
-from aa_gaussians.rasterizer import Rasterizer
-from aa_gaussians.training import mcmc
-from aa_gaussians.training.densify import densify, reset_opacity
+from aa_gaussians.native.memory import available_bytes
+from aa_gaussians.native.rasterizer import Rasterizer
+from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
 from aa_gaussians.training.initialise import camera_to_world
-from aa_gaussians.training.memory import available_bytes
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.recipe import FULL_RUN, Recipe, Schedule
-from aa_gaussians.training.sampling_rates import camera_table, sampling_rates
 from aa_gaussians.training.step import Correct, FusedStep, Reduce
+from aa_gaussians.training.strategies import mcmc
+from aa_gaussians.training.strategies.adaptive import densify, reset_opacity
 
 _BETA1, _BETA2 = 0.9, 0.999  # as in cuda/math/update.h
 _FIRST_DENSIFICATION, _RESET_EVERY, _SH_EVERY = 500, 3_000, 1_000  # steps of a full run

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
-from aa_gaussians.rasterizer import FIELDS
+from aa_gaussians.native.rasterizer import FIELDS
 
 _MORTON_BITS = 10
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aa_gaussians.backend import share
 from aa_gaussians.camera import Camera
 from aa_gaussians.method import Method
-from aa_gaussians.rasterizer import FIELDS, VIEW_GRADIENTS, Rasterizer, viewmat_gradient
-from aa_gaussians.training.loss import photometric_loss
+from aa_gaussians.native.backend import share
+from aa_gaussians.native.loss import photometric_loss
+from aa_gaussians.native.rasterizer import FIELDS, VIEW_GRADIENTS, Rasterizer, viewmat_gradient
 from aa_gaussians.training.parameters import Parameters
 
 Reduce = Callable[[Tensor], None]

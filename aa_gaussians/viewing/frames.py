@@ -12,7 +12,7 @@ from torch import Tensor
 from aa_gaussians.camera import Camera, Projection
 from aa_gaussians.gaussians import SH_C0, Gaussians
 from aa_gaussians.method import Method
-from aa_gaussians.render import Image
+from aa_gaussians.rendering.render import Image
 from aa_gaussians.viewing.lenses import Subpixels, render_through
 
 _RATE_OCTAVES = 8

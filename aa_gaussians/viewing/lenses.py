@@ -15,7 +15,7 @@ from torch.nn.functional import grid_sample, normalize
 from aa_gaussians.camera import Camera
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
-from aa_gaussians.render import Image, render
+from aa_gaussians.rendering.render import Image, render
 
 Subpixels = int | Literal["auto"]
 

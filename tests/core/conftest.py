@@ -4,7 +4,8 @@ import native_builds
 import pytest
 import torch
 
-from aa_gaussians import Camera, Gaussians, backend
+from aa_gaussians import Camera, Gaussians
+from aa_gaussians.native import backend
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,9 @@ from dataclasses import replace
 import native_builds
 import torch
 
-from aa_gaussians import Method, backend, render
+from aa_gaussians import Method, render
 from aa_gaussians.check import Result, awkward_camera, random_scene
+from aa_gaussians.native import backend
 from aa_gaussians.training.fitter import Fitter
 from aa_gaussians.training.recipe import Recipe
 

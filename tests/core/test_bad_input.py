@@ -9,8 +9,9 @@ import native_builds
 import pytest
 import torch
 
-from aa_gaussians import Camera, Method, backend, render
+from aa_gaussians import Camera, Method, render
 from aa_gaussians.check import awkward_camera, random_scene
+from aa_gaussians.native import backend
 
 
 @pytest.mark.parametrize("method", hostile.METHODS, ids=str)

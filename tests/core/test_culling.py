@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aa_gaussians import Camera, Method, reference, render
+from aa_gaussians import Camera, Method, render
 from aa_gaussians.check import random_scene
+from aa_gaussians.rendering import reference
 
 
 def one_gaussian_and_a_camera(seed):

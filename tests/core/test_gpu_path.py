@@ -9,8 +9,9 @@ import sys
 import pytest
 import torch
 
-from aa_gaussians import Method, backend, check
+from aa_gaussians import Method, check
 from aa_gaussians.check import awkward_camera, random_scene
+from aa_gaussians.native import backend
 from aa_gaussians.training.fitter import Fitter
 from aa_gaussians.training.recipe import Recipe
 
@@ -40,8 +41,9 @@ def test_a_step_is_seven_kernels_and_waits_once_at_its_end(emulator, name, libra
 
 
 def test_a_step_that_outgrows_its_buffers_is_applied_once(emulator, monkeypatch):
-    monkeypatch.setattr("aa_gaussians.rasterizer._MOST_IDLE", 0)
-    monkeypatch.setattr("aa_gaussians.rasterizer._idle", {(emulator, torch.device("cpu")): []})
+    monkeypatch.setattr("aa_gaussians.native.rasterizer._MOST_IDLE", 0)
+    idle = {(emulator, torch.device("cpu")): []}
+    monkeypatch.setattr("aa_gaussians.native.rasterizer._idle", idle)
     camera, stages = awkward_camera(64, 48), []
     with backend.using(emulator), backend.observing(stages.append):
         scene = random_scene(300, 0, size=0.3)

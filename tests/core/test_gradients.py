@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aa_gaussians import Method, reference, render
+from aa_gaussians import Method, render
 from aa_gaussians.check import (
     MOST_GRADIENT_ERROR,
     Result,
@@ -14,6 +14,7 @@ from aa_gaussians.check import (
     random_scene,
     relative_error,
 )
+from aa_gaussians.rendering import reference
 
 METHODS = [
     *(Method(name) for name in ("classic", "mip", "analytic", "aaa")),

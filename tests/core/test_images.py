@@ -12,8 +12,9 @@ from gsplat.cuda._torch_impl import (
     _spherical_harmonics,
 )
 
-from aa_gaussians import Camera, Gaussians, Method, reference, render
+from aa_gaussians import Camera, Gaussians, Method, render
 from aa_gaussians.check import LEAST_PSNR, awkward_camera, psnr, random_scene
+from aa_gaussians.rendering import reference
 
 NAMES = list(LEAST_PSNR)
 BACKGROUND = (0.1, 0.6, 0.3)

@@ -6,8 +6,8 @@ from torch.nn.functional import avg_pool2d
 
 from aa_gaussians import Camera, render
 from aa_gaussians.check import awkward_camera, psnr, random_scene
-from aa_gaussians.subpixels import plan
-from aa_gaussians.training.sampling_rates import camera_table, sampling_rates
+from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
+from aa_gaussians.rendering.subpixels import plan
 
 
 def averaged(image, side):

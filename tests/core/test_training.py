@@ -8,13 +8,13 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 
 from aa_gaussians import Camera, Gaussians, Method, render
 from aa_gaussians.check import awkward_camera, psnr, random_scene, relative_error
-from aa_gaussians.training import mcmc
+from aa_gaussians.native.loss import photometric_loss, reference_loss, ssim
+from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
 from aa_gaussians.training.fitter import Fitter, scene_from_state
 from aa_gaussians.training.initialise import initial_gaussians
-from aa_gaussians.training.loss import photometric_loss, reference_loss, ssim
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.recipe import Recipe
-from aa_gaussians.training.sampling_rates import camera_table, sampling_rates
+from aa_gaussians.training.strategies import mcmc
 
 WHITE = (1.0, 1.0, 1.0)
 

@@ -16,7 +16,7 @@ from nerfstudio.utils import writer
 
 from aa_gaussians import Camera, render
 from aa_gaussians.demo.scene import orbit, trace
-from aa_gaussians.training import checkpoint
+from aa_gaussians.runs import checkpoint
 
 STEPS = 200
 BRISK = {

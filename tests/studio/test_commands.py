@@ -18,7 +18,7 @@ from PIL import Image
 from runs import GOOD, brisk_flags, command, last_state, one_thread, train
 
 from aa_gaussians import Gaussians
-from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.runs.checkpoint import load_run
 
 
 def run_command(*arguments, cwd):

@@ -2,7 +2,7 @@ import torch
 from nerfstudio.model_components.lib_bilagrid import BilateralGrid, color_correct
 from nerfstudio.model_components.lib_bilagrid import slice as slice_grid
 
-from aa_gaussians.training.exposure import apply_grid, fit_colours
+from aa_gaussians.training.corrections.exposure import apply_grid, fit_colours
 
 
 def test_a_grid_corrects_as_splatfactos_does():

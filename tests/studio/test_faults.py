@@ -15,9 +15,9 @@ import runs
 import torch
 from runs import assert_same, evaluate, last_state, train
 
+from aa_gaussians.runs import checkpoint
+from aa_gaussians.runs.checkpoint import CheckpointError, load_run
 from aa_gaussians.studio.fit import Fit
-from aa_gaussians.training import checkpoint
-from aa_gaussians.training.checkpoint import CheckpointError, load_run
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from aa_gaussians.captures.pyramid import composite, downscale, downscale_mask
 from aa_gaussians.training.draws import Draws
-from aa_gaussians.training.pyramid import composite, downscale, downscale_mask
 
 WHITE = (1.0, 1.0, 1.0)
 

@@ -6,7 +6,7 @@ import time
 import torch
 from runs import brisk_flags, command, last_state, one_thread, train, true_psnr
 
-from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.runs.checkpoint import load_run
 from aa_gaussians.training.distributed import Ranks
 
 

@@ -12,12 +12,12 @@ from captures import edit_listing, shots, wide_shots, write_colmap, write_transf
 from nerfstudio.configs.dataparser_configs import dataparsers
 from PIL import Image
 
+from aa_gaussians.captures.image_cache import ImageCache
+from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.captures.views import views_of
 from aa_gaussians.demo.scene import trace
 from aa_gaussians.studio.capture import Capture
 from aa_gaussians.studio.dataset import PhotoDataset
-from aa_gaussians.training.image_cache import ImageCache
-from aa_gaussians.training.photos import CaptureError
-from aa_gaussians.training.views import views_of
 
 AS_LISTED = {"orientation_method": "none", "center_method": "none", "auto_scale_poses": False}
 

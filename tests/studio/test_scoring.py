@@ -20,10 +20,10 @@ from torchmetrics.functional.image import (
 )
 
 from aa_gaussians import render
+from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.evaluation.scores import image_scores
+from aa_gaussians.runs.checkpoint import load_run
 from aa_gaussians.studio.evaluation import score_view
-from aa_gaussians.training.checkpoint import load_run
-from aa_gaussians.training.photos import CaptureError
-from aa_gaussians.training.scores import image_scores
 
 
 @pytest.fixture

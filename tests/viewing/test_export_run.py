@@ -11,7 +11,7 @@ from aa_gaussians.cli import main
 from aa_gaussians.demo.scene import orbit
 from aa_gaussians.export.run import export_run
 from aa_gaussians.formats.common import recorded_up
-from aa_gaussians.training.checkpoint import Run
+from aa_gaussians.runs.checkpoint import Run
 
 CAMERAS = orbit(6, 96)
 TURN = torch.from_numpy(Rotation.from_rotvec([0.9, -1.7, 0.4]).as_matrix())

@@ -11,7 +11,7 @@ from aa_gaussians import Gaussians, Method, render
 from aa_gaussians.cli import main
 from aa_gaussians.demo.scene import orbit
 from aa_gaussians.formats import save
-from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.runs.checkpoint import load_run
 
 VIEW = orbit(2, 160, phase=0.5)[0]
 WHITE = (1.0, 1.0, 1.0)

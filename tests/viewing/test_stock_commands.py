@@ -14,8 +14,8 @@ from scenes import psnr
 
 from aa_gaussians import Gaussians, render
 from aa_gaussians.demo.scene import orbit, trace
+from aa_gaussians.runs.checkpoint import load_run
 from aa_gaussians.studio.cameras import to_camera
-from aa_gaussians.training.checkpoint import load_run
 
 WHITE = (1.0, 1.0, 1.0)
 

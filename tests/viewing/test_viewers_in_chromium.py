@@ -16,7 +16,7 @@ import yaml
 from PIL import Image
 
 from aa_gaussians.cli import main
-from aa_gaussians.training.checkpoint import load_run
+from aa_gaussians.runs.checkpoint import load_run
 
 STATUS = re.compile(r"([\d,]+) Gaussians\s+\d+ ms for \d+ x \d+")
 PATIENCE = 120

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from aa_gaussians import backend
-from aa_gaussians.backend import share
+from aa_gaussians.native import backend
+from aa_gaussians.native.backend import share
 
 _WINDOW = 11
 _BLACK = (0.0, 0.0, 0.0)

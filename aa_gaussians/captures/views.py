@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
-from aa_gaussians.training.lens import Face, faces_of, source_pixels
-from aa_gaussians.training.photos import CaptureError, Photo
-from aa_gaussians.training.pyramid import resample
+from aa_gaussians.captures.optics import Face, faces_of, source_pixels
+from aa_gaussians.captures.photos import CaptureError, Photo
+from aa_gaussians.captures.pyramid import resample
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
-from aa_gaussians.training.memory import available_bytes
-from aa_gaussians.training.pyramid import downscale, downscale_mask
-from aa_gaussians.training.views import View
+from aa_gaussians.captures.pyramid import downscale, downscale_mask
+from aa_gaussians.captures.views import View
+from aa_gaussians.native.memory import available_bytes
 
 _SHARE_OF_MEMORY = 0.25
 """The images may take this much of what is free. The Gaussians need the rest."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aa_gaussians.training.loss import ssim
+from aa_gaussians.native.loss import ssim
 
 SMALLEST_SSIM_SIDE = 6
 """The window reaches five pixels, and is reflected at the border."""

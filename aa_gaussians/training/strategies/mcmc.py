@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from aa_gaussians.training.densify import MIN_OPACITY, multiply
 from aa_gaussians.training.parameters import Parameters
+from aa_gaussians.training.strategies.adaptive import MIN_OPACITY, multiply
 
 # The paper's 5e5 times its learning rate. A short run's higher rate would scatter the scene.
 NOISE_RATE = 5e5 * 1.6e-4

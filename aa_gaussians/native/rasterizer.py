@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aa_gaussians import backend
-from aa_gaussians.backend import share
 from aa_gaussians.camera import Camera
 from aa_gaussians.method import ADAPTIVE_VARIANCE, SMOOTHING_VARIANCE, Method
+from aa_gaussians.native import backend
+from aa_gaussians.native.backend import share
 
 FIELDS = ("means", "quats", "scales", "opacities", "sh")
 """A Gaussian's parameters, in the order in which the native code takes them."""

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from aa_gaussians.training.lens import Lens
-from aa_gaussians.training.pyramid import downscale, downscale_mask
+from aa_gaussians.captures.optics import Lens
+from aa_gaussians.captures.pyramid import downscale, downscale_mask
 
 _EXIF_ORIENTATION = 0x0112
 

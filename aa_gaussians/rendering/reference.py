@@ -14,7 +14,7 @@ from torch import Tensor
 from aa_gaussians.camera import NEAR, Camera
 from aa_gaussians.gaussians import SH_C0, Gaussians, rotations
 from aa_gaussians.method import ADAPTIVE_VARIANCE, SMOOTHING_VARIANCE, Method, MethodName
-from aa_gaussians.render import Image
+from aa_gaussians.rendering.render import Image
 
 MIN_ALPHA, MAX_ALPHA, MIN_TRANSMITTANCE = 1 / 255, 0.99, 1e-4
 JACOBIAN_MARGIN = 0.15

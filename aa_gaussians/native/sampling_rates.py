@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aa_gaussians import backend
-from aa_gaussians.backend import share
 from aa_gaussians.camera import Camera
+from aa_gaussians.native import backend
+from aa_gaussians.native.backend import share
 
 
 def camera_table(cameras: Sequence[Camera]) -> Tensor:

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import avg_pool2d, max_pool2d
 
-from aa_gaussians.backend import share
 from aa_gaussians.camera import MAX_PIXELS, MAX_SIDE, Camera
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method, MethodName
-from aa_gaussians.rasterizer import FIELDS, VIEW_GRADIENTS, Rasterizer, viewmat_gradient
-from aa_gaussians.subpixels import plan
+from aa_gaussians.native.backend import share
+from aa_gaussians.native.rasterizer import FIELDS, VIEW_GRADIENTS, Rasterizer, viewmat_gradient
+from aa_gaussians.rendering.subpixels import plan
 
 _TILE = 16
 _TINY = 1e-12

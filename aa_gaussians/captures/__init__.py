@@ -1,0 +1,1 @@
+"""Photos with poses, as people bring them."""

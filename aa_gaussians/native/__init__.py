@@ -1,0 +1,1 @@
+"""Picks the native module for a device, and hands tensors to it."""

@@ -1,0 +1,39 @@
+"""What `as-published` changes, resolved once into a value that each stage reads its part of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How photos are prepared, trained on and scored. The defaults are ours."""
+
+    recipe: Literal["ours", "papers"] = "ours"
+    """Where the training settings that a user leaves open come from."""
+    levels: Literal["averages", "papers"] = "averages"
+    """How a photo is made smaller: true averages of what is seen, or as the papers' code does."""
+    test_photos: Literal["parser", "by-name"] = "parser"
+    """Whether every eighth photo of a COLMAP model is counted in the parser's order or by name."""
+    near: float | None = None
+    """The near plane in the dataset's own units, where it is not a camera's default."""
+    subpixels: Literal["auto", 1] = "auto"
+    ssim_border: Literal["mirror", "zeros"] = "mirror"
+    lpips: Literal["alex", "vgg"] = "alex"
+
+    @staticmethod
+    def of(as_published: bool) -> Protocol:
+        return PUBLISHED if as_published else OURS
+
+
+OURS = Protocol()
+PUBLISHED = Protocol(
+    recipe="papers",
+    levels="papers",
+    test_photos="by-name",
+    near=0.2,
+    subpixels=1,
+    ssim_border="zeros",
+    lpips="vgg",
+)

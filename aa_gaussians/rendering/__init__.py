@@ -1,0 +1,1 @@
+"""Gaussians and a camera to an image."""

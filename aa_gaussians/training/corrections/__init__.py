@@ -1,0 +1,1 @@
+"""What training learns about each photo beside the scene."""

@@ -1,0 +1,1 @@
+"""Ways to add and remove Gaussians during training."""
