@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from nerfstudio.configs.dataparser_configs import AnnotatedDataParserUnion
-from nerfstudio.data.datamanagers.base_datamanager import VanillaDataManager
+from nerfstudio.data.datamanagers.base_datamanager import DataManager, VanillaDataManager
 from nerfstudio.data.datamanagers.full_images_datamanager import FullImageDatamanagerConfig
 from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
 from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
@@ -84,7 +84,9 @@ class PhotoDataManager(VanillaDataManager):
         world_size: int = 1,
         **_: Any,
     ) -> None:
-        torch.nn.Module.__init__(self)
+        # The bases would load every image. What lies above them is a torch module in nerfstudio's
+        # release, and a plain object on its main branch.
+        super(DataManager, self).__init__()
         config.validate()
         self.config, self.device, self.world_size = config, device, world_size
         self.test_mode = test_mode
