@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from copy import deepcopy
 from functools import cache, reduce
@@ -58,6 +59,17 @@ def train(data, output, *args, **flags):
     finally:
         writer.EVENT_WRITERS.clear()
     return config.get_base_dir()
+
+
+def resume(run):
+    """`ns-train --load-config`, with no other flag."""
+    method = re.search(r"^method_name: (.*)", (run / "config.yml").read_text(), re.M)[1]
+    config = deepcopy(all_methods[method])
+    config.load_config = run / "config.yml"
+    try:
+        ns_train.main(config)
+    finally:
+        writer.EVENT_WRITERS.clear()
 
 
 def evaluate(run, **options):
