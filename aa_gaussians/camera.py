@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Literal, get_args
 
 import numpy as np
@@ -14,7 +14,8 @@ from torch import Tensor
 
 Projection = Literal["pinhole", "fisheye", "equirectangular"]
 
-NEAR = 0.01  # the near plane, as in cuda/math/shape.h
+NEAR = 0.01
+"""The default near plane."""
 MAX_SIDE = 32768
 MAX_PIXELS = 1 << 28
 """Keeps every index into an RGBA image within 31 bits."""
@@ -33,6 +34,7 @@ class Camera:
     width: int
     height: int
     projection: Projection = "pinhole"
+    near: float = NEAR  # nothing nearer than this is drawn
 
     @staticmethod
     def look_at(
@@ -102,6 +104,8 @@ class Camera:
             raise ValueError(
                 f"camera.projection must be one of {get_args(Projection)}, not {self.projection!r}"
             )
+        if not isinstance(self.near, Real) or not 0 < self.near < math.inf:
+            raise ValueError(f"camera.near must be a positive number, not {self.near!r}")
         viewmat, K = _finite_matrix("viewmat", self.viewmat, 4), _finite_matrix("K", self.K, 3)
         if np.abs(viewmat[3] - (0, 0, 0, 1)).max() > 1e-2:
             raise ValueError(f"camera.viewmat must end in the row 0 0 0 1, not {viewmat[3]}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from aa_gaussians.camera import NEAR, Camera
+from aa_gaussians.camera import Camera
 from aa_gaussians.gaussians import Gaussians
 
 MOST_SUBPIXELS = 8
@@ -57,7 +57,7 @@ def _levels(means: np.ndarray, rates: np.ndarray, camera: Camera, top: int) -> n
     pinhole = camera.projection == "pinhole"
     depth = points[2] if pinhole else np.linalg.norm(points, axis=0)
     coarseness = rates * depth / max(K[0, 0], K[1, 1])
-    usable = (depth > NEAR) & np.isfinite(coarseness)
+    usable = (depth > camera.near) & np.isfinite(coarseness)
     if not (usable & (coarseness > _FADE[0])).any():
         return np.zeros((1, 1))
     points = points[:, usable]

@@ -45,8 +45,7 @@ def render_through(
     size. Depth is along the axis for a pinhole, distorted or not, and along the ray otherwise.
     """
     draw = partial(render, scene, method=method, subpixels=subpixels)
-    on_rays = method.name == "aaa" and method.evaluate_3d
-    if rays is None and (camera.projection == "pinhole" or on_rays):
+    if rays is None and method.draws(camera.projection):
         return draw(camera, background=background)
     camera.validate()
     device = scene.means.device
@@ -104,7 +103,7 @@ def _sample_pinhole(
     width, height = (math.ceil(side) + _MARGIN for side in places.amax(dim=0).tolist())
     viewmat = camera.viewmat.detach().float().clone()
     viewmat[:3] = turn @ viewmat[:3]
-    image = draw(Camera(viewmat, K, width, height))
+    image = draw(Camera(viewmat, K, width, height, near=camera.near))
 
     grid = (2 * places / places.new_tensor([width, height]) - 1)[None, None]
     rgba = torch.cat([image.rgb, image.alpha[..., None]], dim=-1).permute(2, 0, 1)
