@@ -7,12 +7,12 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace aag {
 
 constexpr int divide_up(int64_t count, int64_t size) { return int((count + size - 1) / size); }
 
-enum class Policy { kMip, kAnalytic, kAaa, kAaaUnsorted, kAaaFlat, kAaaWide };
 enum class Filter { kNone, kSmoothing, kAdaptive };
 enum class Projection { kPinhole, kFisheye, kEquirectangular };
 
@@ -21,10 +21,11 @@ struct View {
   float rotation[3][3], translation[3];  // world to camera
   float inverse[3][3], position[3];      // camera to world
   float fx, fy, cx, cy;
+  float near;  // nothing at a smaller depth is drawn
   int width, height;
   Projection projection;
   float background[3];
-  Policy policy;
+  int policy;  // a place in policy_names()
   Filter filter;
   float filter_variance;  // of the 3D filter, in squared sampling intervals
   float screen_variance;  // added to a 2D covariance, in square pixels
@@ -55,12 +56,24 @@ struct Image {
 
 constexpr int kTile = 16;  // pixels along a tile's side
 
+// Channels of any number and sign that are blended with the same weights as colour, over zeros.
+// The same type holds their gradients.
+struct Features {
+  int channels;   // 0 if there are none
+  float* values;  // [N, channels]
+  float* image;   // [H, W, channels]
+};
+
 struct Output {
   Image image;
+  Features features;      // only where shrink is 1
   bool keep;              // a backward pass may follow
   int shrink;             // divides kTile; the image is the mean of that many pixels squared
   const uint8_t* wanted;  // a flag for each tile, or null; the others get only the background
 };
+
+constexpr float kBeta1 = 0.9f, kBeta2 = 0.999f;  // Adam's
+constexpr int kGroupSize = 16;                   // consecutive Gaussians; see Update::sparse
 
 // One optimizer step on a raw scene.
 struct Update {
@@ -72,10 +85,16 @@ struct Update {
   float ratio_decay, max_ratio;
   float noise;
   uint32_t seed;
+  // Leave a group whose gradients are all zero as it is, moments too. Regularisers and noise act
+  // on every Gaussian, so they override this.
+  bool sparse;
 };
 
 constexpr int kStatistics = 3;      // screen gradient, absolute screen gradient, times seen
 constexpr int kViewGradients = 15;  // rotation, translation, position
+// The gradient of the position on the screen in pixels, x and y; then the sums of each pixel's
+// absolute share in those.
+constexpr int kScreenGradients = 4;
 
 // Where a backward pass leaves its results: in `gradients`, or if fused, straight in `update`.
 struct Sink {
@@ -84,6 +103,10 @@ struct Sink {
   Update update;
   float* statistics;      // [N, kStatistics], added to; may be null
   float* view_gradients;  // [kViewGradients]; may be null
+  float* screen;          // [N, kScreenGradients], overwritten; may be null
+  // Those of the forward pass, and their gradients: `d_features.image` is read and
+  // `d_features.values` overwritten. They come only with gradients for alpha and depth.
+  Features features, d_features;
 };
 
 struct Loss {
@@ -130,6 +153,7 @@ class Rasterizer {
   virtual bool fitted() = 0;
 };
 
+std::vector<std::string> policy_names();
 // Empty if the kernels can run on that device, or else the reason.
 std::string device_fault(int device);
 std::unique_ptr<Rasterizer> make_rasterizer(Allocator);
@@ -137,6 +161,6 @@ void photometric_loss(Context, const Loss&);
 void apply_update(Context, const Scene&, const Fields<float>& gradients, const Update&);
 // The highest and lowest rate at which the cameras see each mean; 0 and infinity if none does.
 void sampling_rates(Context, const float* means, int count, const float* cameras, int camera_count,
-                    float* highest, float* lowest);
+                    float near, float* highest, float* lowest);
 
 }  // namespace aag

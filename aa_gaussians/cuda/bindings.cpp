@@ -6,9 +6,9 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -89,6 +89,20 @@ struct BoundImage {
   }
 };
 
+struct BoundFeatures {
+  Array<float> values, image;
+  int channels;
+
+  BoundFeatures(nb::handle v, nb::handle i, int count) : values(v), image(i), channels(count) {
+    if (channels < 1) throw std::invalid_argument("features need a channel");
+  }
+  static Features of(const BoundFeatures* bound, size_t count, size_t pixels) {
+    if (!bound) return {};
+    return {bound->channels, bound->values.sized(count * bound->channels, "features"),
+            bound->image.sized(pixels * bound->channels, "the features' image")};
+  }
+};
+
 struct Optimizer : Update {
   FieldArrays<uint32_t> arrays;
 
@@ -121,10 +135,12 @@ class BoundRasterizer {
         })) {}
 
   void forward(const BoundContext& context, const BoundScene& scene, const View& view,
-               const BoundImage& image, bool keep, int shrink, nb::handle wanted) {
+               const BoundImage& image, bool keep, int shrink, nb::handle wanted,
+               const BoundFeatures* features) {
     if (shrink < 1 || kTile % shrink || view.width % shrink || view.height % shrink ||
-        (keep && shrink > 1)) {
-      throw std::invalid_argument("shrink must divide a tile and the image, and has no gradient");
+        ((keep || features) && shrink > 1)) {
+      throw std::invalid_argument(
+          "shrink must divide a tile and the image, and has neither gradients nor features");
     }
     const size_t tiles = size_t(divide_up(view.width, kTile)) * divide_up(view.height, kTile);
     const Array<uint8_t> flags(wanted);
@@ -132,14 +148,16 @@ class BoundRasterizer {
     pixels_ = size_t(view.width) * view.height;
     const nb::gil_scoped_release release;
     rasterizer_->forward(context, scene.scene, view,
-                         {image.of_size(pixels_ / (shrink * shrink)), keep, shrink,
+                         {image.of_size(pixels_ / (shrink * shrink)),
+                          BoundFeatures::of(features, scene.scene.count, pixels_), keep, shrink,
                           flags.optional(tiles, "wanted")});
     if (keep) kept_count_ = scene.scene.count;
   }
 
   void backward(const BoundContext& context, const BoundScene& bound, const BoundImage& image,
                 const BoundImage& gradient, nb::handle into, nb::handle statistics,
-                nb::handle view_gradients) {
+                nb::handle view_gradients, nb::handle screen, const BoundFeatures* features,
+                const BoundFeatures* d_features) {
     const Scene& scene = bound.scene;
     if (scene.count != kept_count_)
       throw std::logic_error("no forward pass of this scene was kept");
@@ -149,9 +167,17 @@ class BoundRasterizer {
     Sink sink{nb::isinstance<Optimizer>(into)};
     if (sink.fused) sink.update = nb::cast<const Optimizer&>(into).on(scene);
     else sink.gradients = nb::cast<const FieldArrays<float>&>(into).like(scene);
-    const Array<float> statistics_array(statistics), view_array(view_gradients);
+    const Array<float> statistics_array(statistics), view_array(view_gradients),
+        screen_array(screen);
     sink.statistics = statistics_array.optional(size_t(scene.count) * kStatistics, "statistics");
     sink.view_gradients = view_array.optional(kViewGradients, "view_gradients");
+    sink.screen = screen_array.optional(size_t(scene.count) * kScreenGradients, "screen");
+    sink.features = BoundFeatures::of(features, scene.count, pixels_);
+    sink.d_features = BoundFeatures::of(d_features, scene.count, pixels_);
+    if (sink.features.channels != sink.d_features.channels ||
+        (features && !image.alpha.present())) {
+      throw std::invalid_argument("features need gradients of their own, and of alpha and depth");
+    }
     const nb::gil_scoped_release release;
     rasterizer_->backward(context, scene, image.of_size(pixels_), gradient.of_size(pixels_), sink);
   }
@@ -196,27 +222,57 @@ void bound_loss(const BoundContext& context, int width, int height, nb::handle i
 }
 
 void bound_sampling_rates(const BoundContext& context, int count, nb::handle means,
-                          int camera_count, nb::handle cameras, nb::handle highest,
+                          int camera_count, nb::handle cameras, float near, nb::handle highest,
                           nb::handle lowest) {
   const Array<float> points(means), table(cameras), high(highest), low(lowest);
   const nb::gil_scoped_release release;
   sampling_rates(context, points.sized(3 * size_t(count), "means"), count,
-                 table.sized(size_t(camera_count) * kCameraFloats, "cameras"), camera_count,
+                 table.sized(size_t(camera_count) * kCameraFloats, "cameras"), camera_count, near,
                  high.sized(count, "highest"), low.sized(count, "lowest"));
 }
 
-// The first 28 floats of a View, in order.
-using Geometry = std::array<float, 28>;
-static_assert(offsetof(View, width) == sizeof(Geometry));
+using Vector3 = std::array<float, 3>;
+using Matrix3 = std::array<Vector3, 3>;
+
+void make_view(View* view, Matrix3 to_camera, Vector3 translation, Matrix3 to_world,
+               Vector3 position, std::array<float, 2> focal, std::array<float, 2> centre,
+               float near, int width, int height, Projection projection, Vector3 background,
+               const std::string& policy, Filter filter, float filter_variance,
+               float screen_variance, bool compensate, bool culling) {
+  static const std::vector<std::string> names = policy_names();
+  view->policy = std::find(names.begin(), names.end(), policy) - names.begin();
+  if (view->policy == int(names.size())) {
+    throw std::invalid_argument("this build has no kernels for the policy '" + policy + "'");
+  }
+  for (int i = 0; i < 3; ++i) {
+    std::copy_n(to_camera[i].data(), 3, view->rotation[i]);
+    std::copy_n(to_world[i].data(), 3, view->inverse[i]);
+    view->translation[i] = translation[i], view->position[i] = position[i];
+    view->background[i] = background[i];
+  }
+  view->fx = focal[0], view->fy = focal[1], view->cx = centre[0], view->cy = centre[1];
+  view->near = near, view->width = width, view->height = height, view->projection = projection;
+  view->filter = filter, view->filter_variance = filter_variance;
+  view->screen_variance = screen_variance, view->compensate = compensate, view->culling = culling;
+}
+
+void set_update(Optimizer& o, std::array<float, kFields + 1> rates, float second_correction,
+                float opacity_decay, float scale_decay, float ratio_decay, float max_ratio,
+                float noise, uint32_t seed, bool sparse) {
+  std::copy_n(rates.data(), kFields, o.rates);
+  o.sh_rest_rate = rates.back(), o.second_correction = second_correction;
+  o.opacity_decay = opacity_decay, o.scale_decay = scale_decay;
+  o.ratio_decay = ratio_decay, o.max_ratio = max_ratio;
+  o.noise = noise, o.seed = seed, o.sparse = sparse;
+}
 
 void bind(nb::module_& m) {
-  nb::enum_<Policy>(m, "Policy")
-      .value("mip", Policy::kMip)
-      .value("analytic", Policy::kAnalytic)
-      .value("aaa", Policy::kAaa)
-      .value("aaa_unsorted", Policy::kAaaUnsorted)
-      .value("aaa_flat", Policy::kAaaFlat)
-      .value("aaa_wide", Policy::kAaaWide);
+  m.attr("TILE") = kTile;
+  m.attr("BETAS") = nb::make_tuple(kBeta1, kBeta2);
+  m.attr("STATISTICS") = kStatistics;
+  m.attr("VIEW_GRADIENTS") = kViewGradients;
+  m.attr("SCREEN_GRADIENTS") = kScreenGradients;
+  m.attr("POLICIES") = policy_names();
   nb::enum_<Filter>(m, "Filter")
       .value("none", Filter::kNone)
       .value("smoothing", Filter::kSmoothing)
@@ -227,32 +283,9 @@ void bind(nb::module_& m) {
       .value("equirectangular", Projection::kEquirectangular);
 
   nb::class_<View>(m, "View").def(
-      "__init__",
-      [](View* view, Geometry geometry, int width, int height, Projection projection,
-         std::array<float, 3> b, Policy policy, Filter filter, float filter_variance,
-         float screen_variance, bool compensate, bool culling) {
-        *view = {{},
-                 {},
-                 {},
-                 {},
-                 0,
-                 0,
-                 0,
-                 0,
-                 width,
-                 height,
-                 projection,
-                 {b[0], b[1], b[2]},
-                 policy,
-                 filter,
-                 filter_variance,
-                 screen_variance,
-                 compensate,
-                 culling};
-        std::memcpy(view, geometry.data(), sizeof geometry);
-      },
-      "geometry"_a, "width"_a, "height"_a, "projection"_a, "background"_a, "policy"_a, "filter"_a,
-      "filter_variance"_a, "screen_variance"_a, "compensate"_a, "culling"_a);
+      "__init__", make_view, "to_camera"_a, "translation"_a, "to_world"_a, "position"_a, "focal"_a,
+      "centre"_a, "near"_a, "width"_a, "height"_a, "projection"_a, "background"_a, "policy"_a,
+      "filter"_a, "filter_variance"_a, "screen_variance"_a, "compensate"_a, "culling"_a);
   nb::class_<BoundContext>(m, "Context")
       .def(nb::init<int, int, uintptr_t, decltype(BoundContext::observer)>(), "threads"_a,
            "device"_a, "stream"_a, "observer"_a.none());
@@ -263,26 +296,12 @@ void bind(nb::module_& m) {
   nb::class_<BoundImage>(m, "Image")
       .def(nb::init<nb::handle, nb::handle, nb::handle>(), "rgb"_a, "alpha"_a = nb::none(),
            "depth"_a = nb::none());
+  nb::class_<BoundFeatures>(m, "Features")
+      .def(nb::init<nb::handle, nb::handle, int>(), "values"_a, "image"_a, "channels"_a);
   nb::class_<Optimizer>(m, "Optimizer")
       .def(nb::init<nb::sequence>())
-      .def(
-          "set",
-          [](Optimizer& o, std::array<float, kFields + 1> r, float second_correction,
-             float opacity_decay, float scale_decay, float ratio_decay, float max_ratio,
-             float noise, uint32_t seed) {
-            static_cast<Update&>(o) = {{},
-                                       {r[0], r[1], r[2], r[3], r[4]},
-                                       r[5],
-                                       second_correction,
-                                       opacity_decay,
-                                       scale_decay,
-                                       ratio_decay,
-                                       max_ratio,
-                                       noise,
-                                       seed};
-          },
-          "rates"_a, "second_correction"_a, "opacity_decay"_a, "scale_decay"_a, "ratio_decay"_a,
-          "max_ratio"_a, "noise"_a, "seed"_a)
+      .def("set", set_update, "rates"_a, "second_correction"_a, "opacity_decay"_a, "scale_decay"_a,
+           "ratio_decay"_a, "max_ratio"_a, "noise"_a, "seed"_a, "sparse"_a = false)
       .def("apply", [](const Optimizer& optimizer, const BoundContext& context,
                        const BoundScene& bound, const FieldArrays<float>& gradients) {
         const nb::gil_scoped_release release;
@@ -291,9 +310,10 @@ void bind(nb::module_& m) {
   nb::class_<BoundRasterizer>(m, "Rasterizer")
       .def(nb::init<nb::callable>())
       .def("forward", &BoundRasterizer::forward, "context"_a, "scene"_a, "view"_a, "image"_a,
-           "keep"_a, "shrink"_a = 1, "wanted"_a = nb::none())
+           "keep"_a, "shrink"_a = 1, "wanted"_a = nb::none(), "features"_a = nb::none())
       .def("backward", &BoundRasterizer::backward, "context"_a, "scene"_a, "image"_a, "gradient"_a,
-           "into"_a, "statistics"_a.none(), "view_gradients"_a.none())
+           "into"_a, "statistics"_a.none(), "view_gradients"_a.none(), "screen"_a = nb::none(),
+           "features"_a = nb::none(), "d_features"_a = nb::none())
       .def("fitted", &BoundRasterizer::fitted);
   m.def("loss", bound_loss, "context"_a, "width"_a, "height"_a, "image"_a, "target"_a,
         "byte_channels"_a, "mask"_a.none(), "background"_a, "ssim_weight"_a, "gradient"_a.none(),

@@ -12,14 +12,18 @@ import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
-from aa_gaussians.method import ADAPTIVE_VARIANCE, SMOOTHING_VARIANCE, Method
+from aa_gaussians.method import Method
 from aa_gaussians.native import backend
 from aa_gaussians.native.backend import share
 
 FIELDS = ("means", "quats", "scales", "opacities", "sh")
 """A Gaussian's parameters, in the order in which the native code takes them."""
 
-VIEW_GRADIENTS = 15
+_CONSTANTS = backend.load("portable")  # every build has this one, and all agree
+TILE: int = _CONSTANTS.TILE
+BETAS: tuple[float, float] = _CONSTANTS.BETAS
+VIEW_GRADIENTS: int = _CONSTANTS.VIEW_GRADIENTS
+SCREEN_GRADIENTS: int = _CONSTANTS.SCREEN_GRADIENTS
 
 # Fresh scratch memory would cost a CPU frame more in page faults than the frame itself.
 _idle: defaultdict[tuple[ModuleType, Any], list[Any]] = defaultdict(list)
@@ -61,41 +65,33 @@ class Rasterizer:
         """Binds rgb alone, or rgb, alpha and depth."""
         return self.module.Image(*map(share, parts))
 
+    def features(self, values: Tensor, image: Tensor) -> Any:
+        """Binds contiguous features [N, C] and their image [H, W, C], or the gradients of both."""
+        return self.module.Features(share(values), share(image), values.shape[1])
+
     def view(self, camera: Camera, method: Method, background: Sequence[float]) -> Any:
         viewmat, K = (matrix.double().numpy(force=True) for matrix in (camera.viewmat, camera.K))
         rotation, translation = viewmat[:3, :3], viewmat[:3, 3]
         inverse = np.linalg.inv(rotation)
-        geometry = (rotation.flat, translation, inverse.flat, -inverse @ translation)
-        adaptive = method.name == "aaa" and method.filter_3d
-        filter_name = "adaptive" if adaptive else "smoothing" if method.smooths else "none"
         return self.module.View(
-            geometry=[*np.concatenate(geometry).tolist(), K[0, 0], K[1, 1], K[0, 2], K[1, 2]],
+            to_camera=rotation.tolist(),
+            translation=translation.tolist(),
+            to_world=inverse.tolist(),
+            position=(-inverse @ translation).tolist(),
+            focal=(K[0, 0], K[1, 1]),
+            centre=(K[0, 2], K[1, 2]),
+            near=camera.near,
             width=int(camera.width),
             height=int(camera.height),
             projection=self.module.Projection[camera.projection],
             background=background,
-            policy=self.module.Policy[_policy(method, camera)],
-            filter=self.module.Filter[filter_name],
-            filter_variance=ADAPTIVE_VARIANCE if adaptive else SMOOTHING_VARIANCE,
+            policy=method.policy(camera.projection),
+            filter=self.module.Filter[method.filter],
+            filter_variance=method.filter_variance,
             screen_variance=method.screen_variance,
-            compensate=method.name == "mip",
+            compensate=method.traits.compensate,
             culling=method.culling,
         )
-
-
-def _policy(method: Method, camera: Camera) -> str:
-    if camera.projection != "pinhole":
-        if method.name != "aaa" or not (method.evaluate_3d and method.sort_per_pixel):
-            raise ValueError(
-                f"camera.projection {camera.projection!r} needs method 'aaa' with its 3D "
-                "evaluation and sort; the other methods splat through a pinhole"
-            )
-        return "aaa_wide"
-    if method.name != "aaa":
-        return "analytic" if method.name == "analytic" else "mip"
-    if method.evaluate_3d:
-        return "aaa" if method.sort_per_pixel else "aaa_unsorted"
-    return "aaa_flat" if method.sort_per_pixel else "mip"
 
 
 def viewmat_gradient(viewmat: Tensor, view_gradients: Tensor) -> Tensor:

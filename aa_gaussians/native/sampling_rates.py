@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from aa_gaussians.camera import Camera
+from aa_gaussians.camera import NEAR, Camera
 from aa_gaussians.native import backend
 from aa_gaussians.native.backend import share
 
@@ -22,7 +22,7 @@ def camera_table(cameras: Sequence[Camera]) -> Tensor:
     return torch.column_stack([projections.flatten(1), focals]).float()
 
 
-def sampling_rates(means: Tensor, table: Tensor) -> Tensor:
+def sampling_rates(means: Tensor, table: Tensor, near: float = NEAR) -> Tensor:
     """[2, N]: the highest and the lowest rate among the cameras that see each mean.
 
     A mean that none sees gets the smallest of the others', or infinity (no filter) if none is seen.
@@ -35,6 +35,7 @@ def sampling_rates(means: Tensor, table: Tensor) -> Tensor:
         share(means.contiguous()),
         len(table),
         share(table.to(means.device)),
+        near,
         share(rates[0]),
         share(rates[1]),
     )

@@ -9,10 +9,10 @@ namespace aag {
 template <class Method, bool kFull>
 AAG_FN void add_fragment_terms(const SplatOf<Method>& splat,
                                const typename Method::Fragment& fragment,
-                               const PixelGradient<kFull>& gradient, Real weight, Real d_log_alpha,
+                               const PixelGradient<kFull>& gradient, FragmentGradient d,
                                Row& sums) {
   Real terms[kSumCount<Method, kFull>];
-  fragment_terms<Method>(splat, fragment, gradient, weight, d_log_alpha, terms);
+  fragment_terms<Method>(splat, fragment, gradient, d, terms);
   add_lane_sums<kSumCount<Method, kFull>>(terms, sums);
 }
 
@@ -116,18 +116,20 @@ AAG_FN bool for_each_fragment(const uint32_t* list, uint32_t count, const Row* s
 
 template <class Method>
 struct ListOrder {
-  // Moves the ranks that gave a fragment to the front of the list, and counts them.
+  // Moves the ranks that gave a fragment to the front of the list, and counts them. Leaves their
+  // weights in the worker.
   static PixelValue forward(TileLists<Method>& lists, int index, const Block& block,
-                            const View& view, Worker&, uint32_t& blended) {
+                            const View& view, Worker& worker, uint32_t& blended) {
     const typename Method::Pixel pixels = block.pixels<Method>(view);
     uint32_t* list = lists.list(index);
     PixelValue value;
     Real transmittance = block.transmittance();
     uint32_t kept = 0;
+    Real* weights = worker.weights.data();
     const auto blend = [&](uint32_t rank, const auto& splat, const auto& fragment) AAG_INLINE {
       const Real weight = pass_through(effective(fragment.alpha), transmittance);
       value.add(weight, splat.colour, fragment.depth);
-      list[kept] = rank;
+      list[kept] = rank, weights[kept] = weight;
       kept += any(weight > 0.f);
       return any(transmittance >= kMinTransmittance);
     };
@@ -142,16 +144,18 @@ struct ListOrder {
     return value;
   }
 
+  // `worths`, if given, adds to each fragment's worth, and is replaced by its weight.
   template <bool kFull>
   static void backward(const uint32_t* list, uint32_t count, const Block& block, const View& view,
-                       const PixelGradient<kFull> gradient, Worker& worker, Row* sums) {
-    Real transmittance = block.transmittance(), behind = gradient.total;
+                       const PixelGradient<kFull> gradient, Real* worths, Worker& worker,
+                       Row* sums) {
+    Unblending unblending = {block.transmittance(), gradient.total};
     const auto unblend = [&](uint32_t rank, const auto& splat, const auto& fragment) AAG_INLINE {
-      const Real alpha = effective(fragment.alpha), weight = pass_through(alpha, transmittance);
-      const Real own = weight * gradient.worth(splat.colour, fragment.depth);
-      behind -= own;
-      add_fragment_terms<Method>(splat, fragment, gradient, weight,
-                                 log_alpha_gradient(alpha, weight, own, behind), sums[rank]);
+      Real worth = gradient.worth(splat.colour, fragment.depth);
+      if (kFull && worths) worth += *worths;
+      const FragmentGradient d = unblending.next(fragment.alpha, worth);
+      if (kFull && worths) *worths++ = d.weight;
+      add_fragment_terms<Method>(splat, fragment, gradient, d, sums[rank]);
       return true;
     };
     const typename Method::Pixel pixels = block.pixels<Method>(view);

@@ -110,14 +110,16 @@ class PixelOrder {
     PixelValue value;
     for (uint32_t i = 0; i < count; ++i) {
       const Layer& layer = layers[i];
-      value.add(weight_of(layer), splat_in<Method>(lists.splats()[list[i]]).colour, layer.depth);
+      const Real weight = worker.weights[i] = weight_of(layer);
+      value.add(weight, splat_in<Method>(lists.splats()[list[i]]).colour, layer.depth);
     }
     return value;
   }
 
   template <bool kFull>
   static void backward(const uint32_t* list, uint32_t count, const Block& block, const View& view,
-                       const PixelGradient<kFull> gradient, Worker& worker, Row* sums) {
+                       const PixelGradient<kFull> gradient, Real* worths, Worker& worker,
+                       Row* sums) {
     const Row* splats = worker.splats.data();
     PixelOrder layers(block, view, worker, splats);
     for (uint32_t i = 0; i < count; i += kGroup) {
@@ -128,7 +130,10 @@ class PixelOrder {
       for (uint32_t i = g * kGroup; i < uint32_t(g + 1) * kGroup; ++i) {
         Layer& layer = layers[i];
         const float* colour = splat_in<Method>(splats[list[std::min(i, count - 1)]]).colour;
-        layer.value[Sum::kSlot] = weight_of(layer) * gradient.worth(colour, layer.depth);
+        Real worth = gradient.worth(colour, layer.depth);
+        const Real weight = weight_of(layer);
+        if (kFull && worths && i < count) worth += std::exchange(worths[i], weight);
+        layer.value[Sum::kSlot] = weight * worth;
       }
       total = scan_group<Sum>(layers.groups_, g, total);
     }
@@ -137,8 +142,8 @@ class PixelOrder {
       const auto& splat = splat_in<Method>(splats[list[i]]);
       const Real weight = weight_of(layer), own = layer.value[Sum::kSlot];
       const Real behind = total - layer.front[Sum::kSlot] - own;
-      add_fragment_terms<Method>(splat, Method::evaluate(splat, layers.pixels_), gradient, weight,
-                                 log_alpha_gradient(layer.alpha, weight, own, behind),
+      add_fragment_terms<Method>(splat, Method::evaluate(splat, layers.pixels_), gradient,
+                                 fragment_gradient(layer.alpha, weight, own, behind),
                                  sums[list[i]]);
     }
   }

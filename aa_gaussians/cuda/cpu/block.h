@@ -30,6 +30,14 @@ struct Block {
     return select(column() < float(width) && row() < float(height), 1.f, 0.f);
   }
 
+  // Calls visit(index in the image, lane) for each pixel.
+  template <class Visit>
+  AAG_FN void for_each_pixel(Visit visit) const {
+    for (int y = 0; y < height; ++y) {
+      for (int x = 0; x < width; ++x) visit((top + y) * pitch + left + x, y * kBlock + x);
+    }
+  }
+
   // Calls copy(index in the image, index among the lanes' rows, count) for each row of pixels.
   template <int kChannels, class Copy>
   AAG_FN void for_each_row(Copy copy) const {

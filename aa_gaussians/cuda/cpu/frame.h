@@ -2,6 +2,8 @@
 //
 // Gaussians are worked on in chunks and pixels in tiles, and no two threads write to one of
 // either, so results do not depend on the number of threads. An entry is a Gaussian in a tile.
+// Only the groups of Gaussians that may be in view are worked on, and a Gaussian's slot is its
+// place among those.
 #pragma once
 
 #include <atomic>
@@ -19,7 +21,7 @@ constexpr int kBlocksAcross = kTile / kBlock, kBlocks = kBlocksAcross * kBlocksA
 
 // A cache line: one splat, or one splat's sums.
 using Row = Real;
-static_assert(kMaxSums == kLanes);
+static_assert(kMaxSums == kLanes && kMaxSplatFloats == kLanes);
 AAG_FN const float* floats(const Row& row) { return reinterpret_cast<const float*>(&row); }
 
 template <class Method>
@@ -37,7 +39,7 @@ AAG_FN SplatLanes<Method> splats_across(RowAt row_at) {
 
 struct Entry {
   uint32_t key;  // the depth's bits; after sorting, the entry's former place in its tile
-  uint32_t gaussian;
+  uint32_t slot;
 };
 
 struct alignas(64) Chunk {
@@ -66,20 +68,22 @@ struct alignas(64) Worker {
   Buffer<Row> splats, sums;
   Buffer<uint32_t> lists;
   Buffer<float> depths;
-  Buffer<Real> fragments;
+  Buffer<Real> fragments, weights, channels;
 };
 
 struct Frame {
   View view;
   Output output;
   int tiles_across, tiles;
-  int chunk_size;
+  std::vector<uint8_t> in_view;  // for each group of the scene
+  std::vector<int> groups;       // the first Gaussian of each that is
+  int chunk_groups;
   std::atomic<uint64_t> candidates;  // entries before culling
   std::vector<Chunk> chunks;
   std::vector<Worker> workers;
 
-  Buffer<Row> splats;        // [N]
-  Buffer<uint16_t> visible;  // [N / 16], a bit for each
+  Buffer<Row> splats;        // for each slot
+  Buffer<uint16_t> visible;  // a bit for each
   // [chunks + 1, tiles]: where each chunk's entries start within `entries`; the last row has
   // the tiles' ends.
   Buffer<uint32_t> starts;
@@ -88,10 +92,13 @@ struct Frame {
   int heavy_tiles;
   Buffer<TileRecord> records;
 
-  Buffer<Row> sums;  // from row 1 on, one for each entry reached
+  Buffer<Row> sums;          // from row 1 on, one for each entry reached
+  Buffer<Row> feature_sums;  // the same, with as many rows for each as the channels fill
   // The entries in their places before sorting, with their rows in `sums`, or 0, as keys.
   Buffer<Entry> sum_of;
 
+  size_t gaussian_in(uint32_t slot) const { return groups[slot / kLanes] + slot % kLanes; }
+  int first_group(int chunk) const { return std::min<size_t>(chunk * chunk_groups, groups.size()); }
   uint32_t* starts_of(size_t chunk) const { return &starts[chunk * tiles]; }
   uint32_t begin(int tile) const { return starts[tile]; }
   uint32_t size(int tile) const { return starts_of(chunks.size())[tile] - begin(tile); }

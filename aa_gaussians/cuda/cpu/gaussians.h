@@ -1,11 +1,29 @@
 // Reads and writes the parameters of sixteen Gaussians, from `first` on, one in each lane.
 #pragma once
 
+#include "cpu/pool.h"
 #include "cpu/shuffle.h"
 #include "math/sh.h"
 #include "math/update.h"
 
 namespace aag {
+
+static_assert(kGroupSize == kLanes);
+
+template <class Body>
+void for_each_group(int threads, int count, Body body) {
+  constexpr int kTask = 4096;
+  parallel_for(threads, divide_up(count, kTask), [&](int task, int) {
+    const int begin = task * kTask, end = begin + std::min(kTask, count - begin);
+    for (int first = begin; first < end; first += kLanes) body(first);
+  });
+}
+
+AAG_FN bool any_nonzero(const Real* values, int count) {
+  Bits all = 0;
+  for (int i = 0; i < count; ++i) all |= as_bits(values[i]);
+  return any(to_real(all & Bits(0x7fffffff)) > 0.f);
+}
 
 inline Gaussian load_gaussians(const Fields<float>& fields, int first, int count) {
   Gaussian g;
@@ -26,11 +44,16 @@ AAG_FN void prefetch_sh(const Scene& scene, int first) {
   for (int line = 0; line < 3 * scene.sh_count; ++line) __builtin_prefetch(rows + line * kLanes);
 }
 
-inline Shape load_shapes(const Scene& scene, const View& view, int first) {
+AAG_FN Real load_rates(const Scene& scene, const View& view, int first) {
   Real rate = INFINITY;
   if (scene.rates && view.filter != Filter::kNone) {
     load_rows<1>(scene.rates, first, scene.count, &rate);
   }
+  return rate;
+}
+
+inline Shape load_shapes(const Scene& scene, const View& view, int first) {
+  const Real rate = load_rates(scene, view, first);
   Shape shape = shape_of(load_gaussians(scene.values, first, scene.count), rate, scene.raw, view);
   shape.finite = shape.finite && to_real(lane_index()) < float(scene.count - first);
   return shape;

@@ -21,14 +21,14 @@ class Binner {
   }
 
   // Almost every Gaussian has under sixteen tiles, so this loop's branch is predictable.
-  AAG_FN void add(uint32_t gaussian, float depth, float left, float top, float across,
-                  float per_across, int count) {
+  AAG_FN void add(uint32_t slot, float depth, float left, float top, float across, float per_across,
+                  int count) {
     Real index = to_real(lane_index());
     do {
       const Real row = to_real(to_integer((index + 0.5f) * per_across));
       const Real column = index - row * across;
       (column + left).store(x_ + size_), (row + top).store(y_ + size_);
-      Real(depth).store(depth_ + size_), Bits(gaussian).store(gaussian_ + size_);
+      Real(depth).store(depth_ + size_), Bits(slot).store(slot_ + size_);
       size_ += std::min(count, kLanes);
       if (size_ >= kBatch) flush();
       index += float(kLanes);
@@ -38,13 +38,13 @@ class Binner {
   __attribute__((noinline)) void flush() {
     if (size_ == 0) return;
     const View& view = frame_.view;
-    std::fill_n(gaussian_ + size_, kLanes, gaussian_[0]);
+    std::fill_n(slot_ + size_, kLanes, slot_[0]);
     uint32_t kept[kBatch + 2 * kLanes], tiles[kBatch + kLanes], keys[kBatch + kLanes];
     int kept_count = 0;
     for (int i = 0; i < size_; i += kLanes) {
       const Real x = Real::load(x_ + i), y = Real::load(y_ + i);
       const auto splats = splats_across<Method>(
-          [&](int lane) AAG_INLINE -> const Row& { return frame_.splats[gaussian_[i + lane]]; });
+          [&](int lane) AAG_INLINE -> const Row& { return frame_.splats[slot_[i + lane]]; });
       const Reach reach =
           Method::reach(splats, view, centres(x * float(kTile), y * float(kTile), kTile, kTile));
       to_integer(y * float(frame_.tiles_across) + x).store(tiles + i);
@@ -62,7 +62,7 @@ class Binner {
     found += chunk_.count;
     for (int k = 0; k < kept_count; ++k) {
       const uint32_t i = kept[k];
-      found[k] = {tiles[i], {keys[i], gaussian_[i]}};
+      found[k] = {tiles[i], {keys[i], slot_[i]}};
       ++counts_[tiles[i]];
     }
     chunk_.count += kept_count;
@@ -82,16 +82,15 @@ class Binner {
   uint32_t* counts_;
   int size_ = 0, unreported_ = 0;
   float x_[kRoom] = {}, y_[kRoom] = {}, depth_[kRoom] = {};
-  uint32_t gaussian_[kRoom];
+  uint32_t slot_[kRoom];
 };
 
 template <class Method>
 void project_chunk(Frame& frame, const Scene& scene, int chunk) {
   const View view = frame.view;
   Binner<Method> binner(frame, chunk);
-  const int begin = chunk * frame.chunk_size;
-  const int end = begin + std::min(frame.chunk_size, scene.count - begin);
-  for (int first = begin; first < end; first += kLanes) {
+  for (int group = frame.first_group(chunk); group < frame.first_group(chunk + 1); ++group) {
+    const int first = frame.groups[group], slot = group * kLanes;
     const Shape shape = load_shapes(scene, view, first);
     Prepared<Method> prepared = Method::prepare(shape, view);
     const Rect tiles = tiles_within(prepared.bounds, view, prepared.visible);
@@ -101,15 +100,15 @@ void project_chunk(Frame& frame, const Scene& scene, int chunk) {
       prefetch_sh(scene, first + kLanes);  // a visible Gaussian's neighbours mostly are too
       paint(prepared, sh_colour(sh, scene.sh_count, shape.direction));
       store_columns<kSplatFloats<Method>, kLanes>(reinterpret_cast<const Real*>(&prepared.splat),
-                                                  reinterpret_cast<float*>(&frame.splats[first]));
+                                                  reinterpret_cast<float*>(&frame.splats[slot]));
     }
-    unsigned lanes = frame.visible[first / kLanes] = lanes_of(prepared.visible);
+    unsigned lanes = frame.visible[group] = lanes_of(prepared.visible);
     const Real across = tiles.right - tiles.left + 1.f, per_across = 1.f / across;
     const Bits count = to_integer(across * (tiles.bottom - tiles.top + 1.f));
     for (; lanes; lanes &= lanes - 1) {
       const int i = __builtin_ctz(lanes);
-      binner.add(first + i, shape.centre.z[i], tiles.left[i], tiles.top[i], across[i],
-                 per_across[i], count[i]);
+      binner.add(slot + i, shape.centre.z[i], tiles.left[i], tiles.top[i], across[i], per_across[i],
+                 count[i]);
     }
   }
   binner.flush();
@@ -153,9 +152,9 @@ inline void schedule_tiles(Frame& frame) {
 template <class Method>
 void project(Frame& frame, const Scene& scene, int threads) {
   // Enough chunks to share out evenly, and few enough for the table of starts to stay small.
-  const int most_chunks = std::max(48, 4 * threads), groups = divide_up(scene.count, kLanes);
-  frame.chunk_size = kLanes * std::max(64, divide_up(groups, most_chunks));
-  frame.chunks.resize(divide_up(scene.count, frame.chunk_size));
+  const int most_chunks = std::max(48, 4 * threads), groups = frame.groups.size();
+  frame.chunk_groups = std::max(64, divide_up(groups, most_chunks));
+  frame.chunks.resize(divide_up(groups, frame.chunk_groups));
   const int chunks = frame.chunks.size();
   frame.splats.reserve(size_t(groups) * kLanes);
   frame.visible.reserve(groups);

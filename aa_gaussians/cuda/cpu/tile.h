@@ -57,7 +57,7 @@ inline void sort_entries(Entry* entries, uint32_t count, Worker& worker) {
   Entry* sorted = reinterpret_cast<Entry*>(spare);
   for (uint32_t i = 0; i < count; ++i) {
     const uint32_t place = uint32_t(items[i]);
-    sorted[i] = {place, entries[place].gaussian};
+    sorted[i] = {place, entries[place].slot};
   }
   std::copy_n(sorted, count, entries);
 }
@@ -104,8 +104,8 @@ class TileLists {
     const uint32_t end = std::min(dealt_ + kBatch, count_), last = count_ - 1;
     for (uint32_t first = dealt_; first < end; first += kLanes) {
       for (uint32_t i = first; i < first + kLanes; ++i) {
-        __builtin_prefetch(all + entries_[std::min(i + 2 * kLanes, last)].gaussian);
-        splats_[i] = all[entries_[std::min(i, last)].gaussian];
+        __builtin_prefetch(all + entries_[std::min(i + 2 * kLanes, last)].slot);
+        splats_[i] = all[entries_[std::min(i, last)].slot];
       }
       const auto splats = splats_across<Method>(
           [&](int lane) AAG_INLINE -> const Row& { return splats_[first + lane]; });

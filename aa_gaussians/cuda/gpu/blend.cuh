@@ -65,16 +65,13 @@ __global__ void __launch_bounds__(kTilePixels)
   const ThreadPixel pixel(frame);
   const PixelGradient<kFull> gradient(pixel.load(image, frame.view),
                                       pixel.load(d_image, frame.view), frame.view);
-  float transmittance = pixel.transmittance(), behind = gradient.total;
-  for_each_fragment(frame, pixel, batch, transmittance,
+  Unblending unblending = {pixel.transmittance(), gradient.total};
+  for_each_fragment(frame, pixel, batch, unblending.transmittance,
                     [&](uint32_t gaussian, const auto& splat, const auto& fragment) {
-                      const float alpha = effective(fragment.alpha);
-                      const float weight = pass_through(alpha, transmittance);
-                      if (!__any_sync(kWholeWarp, weight > 0)) return;
-                      const float own = weight * gradient.worth(splat.colour, fragment.depth);
-                      behind -= own;
-                      add_fragment_terms<Method>(frame, gaussian, splat, fragment, gradient, weight,
-                                                 log_alpha_gradient(alpha, weight, own, behind));
+                      const FragmentGradient d = unblending.next(
+                          fragment.alpha, gradient.worth(splat.colour, fragment.depth));
+                      if (!__any_sync(kWholeWarp, d.weight > 0)) return;
+                      add_fragment_terms<Method>(frame, gaussian, splat, fragment, gradient, d);
                     });
 }
 

@@ -221,12 +221,12 @@ __global__ void __launch_bounds__(kWarp)
   const ThreadPixel pixel(frame);
   const PixelGradient<kFull> gradient(pixel.load(image, frame.view),
                                       pixel.load(d_image, frame.view), frame.view);
-  float transmittance = pixel.transmittance(), behind = gradient.total;
+  Unblending unblending = {pixel.transmittance(), gradient.total};
+  const float& transmittance = unblending.transmittance;
   const auto unblend = [&](const auto& splat, const auto& fragment) {
-    const float alpha = effective(fragment.alpha), weight = pass_through(alpha, transmittance);
-    const float own = weight * gradient.worth(splat.colour, fragment.depth);
-    behind -= own;
-    return float2{weight, log_alpha_gradient(alpha, weight, own, behind)};
+    const FragmentGradient d =
+        unblending.next(fragment.alpha, gradient.worth(splat.colour, fragment.depth));
+    return float2{d.weight, d.log_alpha};
   };
   if (frame.disordered[pixel.index]) {
     return for_each_in_exact_order<Method>(
@@ -234,7 +234,7 @@ __global__ void __launch_bounds__(kWarp)
         [&](uint32_t gaussian, const auto& splat, const auto& fragment) {
           const float2 note = unblend(splat, fragment);
           float terms[kSumCount<Method, kFull>];
-          fragment_terms<Method>(splat, fragment, gradient, note.x, note.y, terms);
+          fragment_terms<Method>(splat, fragment, gradient, {note.x, note.y}, terms);
           AAG_UNROLL for (int i = 0; i < kSumCount<Method, kFull>; ++i) {
             atomicAdd(frame.sums + size_t(gaussian) * kMaxSums + i, terms[i]);
           }
@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(kWarp)
         const float2 note = mine ? notes[slot][lane()] : float2{0, 0};
         const Packed<Method> packed = storage.splats[slot];
         add_fragment_terms<Method>(frame, gaussian, packed.splat,
-                                   Method::evaluate(packed.splat, at), gradient, note.x, note.y);
+                                   Method::evaluate(packed.splat, at), gradient, {note.x, note.y});
       });
 }
 

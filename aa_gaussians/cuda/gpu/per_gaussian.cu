@@ -14,12 +14,12 @@ __global__ void __launch_bounds__(kGaussiansPerBlock)
 }
 
 __global__ void __launch_bounds__(kGaussiansPerBlock)
-    find_rates(const float* means, size_t count, const float* cameras, int camera_count,
+    find_rates(const float* means, size_t count, const float* cameras, int camera_count, float near,
                float* highest, float* lowest) {
   const size_t i = size_t(blockIdx.x) * kGaussiansPerBlock + threadIdx.x;
   if (i >= count) return;
   float high, low;
-  rate_range(vec3(means + 3 * i), cameras, camera_count, high, low);
+  rate_range(vec3(means + 3 * i), cameras, camera_count, near, high, low);
   highest[i] = high, lowest[i] = low;
 }
 
@@ -33,10 +33,10 @@ void apply_update(Context context, const Scene& scene, const Fields<float>& grad
 }
 
 void sampling_rates(Context context, const float* means, int count, const float* cameras,
-                    int camera_count, float* highest, float* lowest) {
+                    int camera_count, float near, float* highest, float* lowest) {
   const OnDevice on_device(context.device);
   launch(context, find_rates, divide_up(count, kGaussiansPerBlock), kGaussiansPerBlock, means,
-         count, cameras, camera_count, highest, lowest);
+         count, cameras, camera_count, near, highest, lowest);
 }
 
 }  // namespace aag

@@ -70,11 +70,10 @@ AAG_FN void store_tile(const Frame& frame, const ThreadPixel& pixel, PixelValue 
 template <class Method, bool kFull>
 AAG_FN void add_fragment_terms(const Frame& frame, uint32_t gaussian, const SplatOf<Method>& splat,
                                const typename Method::Fragment& fragment,
-                               const PixelGradient<kFull>& gradient, float weight,
-                               float d_log_alpha) {
+                               const PixelGradient<kFull>& gradient, FragmentGradient d) {
   constexpr int kCount = kSumCount<Method, kFull>;
   float terms[kCount];
-  fragment_terms<Method>(splat, fragment, gradient, weight, d_log_alpha, terms);
+  fragment_terms<Method>(splat, fragment, gradient, d, terms);
   const float sum = warp_sums<kCount>(terms);
   if (lane() < kCount) atomicAdd(frame.sums + size_t(gaussian) * kMaxSums + lane(), sum);
 }

@@ -200,6 +200,8 @@ std::unique_ptr<Rasterizer> make_rasterizer(Allocator allocate) {
   return std::make_unique<GpuRasterizer>(std::move(allocate));
 }
 
+std::vector<std::string> policy_names() { return Policies::names(); }
+
 std::string device_fault(int device) {
   try {
     const OnDevice on_device(device);

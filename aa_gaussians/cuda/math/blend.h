@@ -65,10 +65,29 @@ struct PixelGradient {
   }
 };
 
-// The gradient of ln(alpha), from weight x worth of the fragment and of all those behind it.
-AAG_FN Real log_alpha_gradient(Real alpha, Real weight, Real own, Real behind) {
-  return select(weight > 0.f && alpha < kMaxAlpha,
-                own - behind * alpha * rough_reciprocal(1.f - alpha), 0.f);
+// All that the backward pass needs to know of a fragment's place in its pixel.
+struct FragmentGradient {
+  Real weight, log_alpha;  // the second is the gradient of ln(alpha)
+};
+
+// From weight x worth of the fragment and of all those behind it.
+AAG_FN FragmentGradient fragment_gradient(Real alpha, Real weight, Real own, Real behind) {
+  return {weight, select(weight > 0.f && alpha < kMaxAlpha,
+                         own - behind * alpha * rough_reciprocal(1.f - alpha), 0.f)};
 }
+
+// A pixel's fragments, met again from front to back.
+struct Unblending {
+  Real transmittance;
+  Real behind;  // weight x worth of those still to come; it starts as PixelGradient::total
+
+  // Takes the alpha that the method gives.
+  AAG_FN FragmentGradient next(Real alpha, Real worth) {
+    alpha = effective(alpha);
+    const Real weight = pass_through(alpha, transmittance), own = weight * worth;
+    behind -= own;
+    return fragment_gradient(alpha, weight, own, behind);
+  }
+};
 
 }  // namespace aag

@@ -8,7 +8,8 @@ namespace aag {
 // A camera sees what projects within this fraction of the image's size beyond its edges.
 constexpr float kSeenMargin = 0.15f;
 
-AAG_FN void rate_range(Vec3 point, const float* cameras, int count, Real& highest, Real& lowest) {
+AAG_FN void rate_range(Vec3 point, const float* cameras, int count, float near, Real& highest,
+                       Real& lowest) {
   highest = 0.f, lowest = as_real(Bits(0x7f800000));
   for (const float* c = cameras; c < cameras + count * kCameraFloats; c += kCameraFloats) {
     const auto row = [&](const float* r) AAG_INLINE {
@@ -16,7 +17,7 @@ AAG_FN void rate_range(Vec3 point, const float* cameras, int count, Real& highes
     };
     const Real z = row(c + 8);
     const Real off_centre = max(abs(row(c) - 0.5f * z), abs(row(c + 4) - 0.5f * z));
-    const Mask seen = z > kNear && off_centre <= z * (0.5f + kSeenMargin);
+    const Mask seen = z > near && off_centre <= z * (0.5f + kSeenMargin);
     const Real rate = c[12] / z;
     highest = select(seen, max(highest, rate), highest);
     lowest = select(seen, min(lowest, rate), lowest);

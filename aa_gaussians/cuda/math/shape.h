@@ -6,8 +6,6 @@
 
 namespace aag {
 
-constexpr float kNear = 0.01f;
-
 // The parameters other than colour, or their gradients, in the order of Field.
 struct Gaussian {
   Vec3 mean;

@@ -21,6 +21,7 @@ template <class Method>
 using SplatLanes = typename Method::template Splat<Real>;
 template <class Method>
 constexpr int kSplatFloats = sizeof(SplatOf<Method>) / sizeof(float);
+constexpr int kMaxSplatFloats = 16;  // a cache line
 
 // Whether a splat can give a fragment in a rectangle, and its depth where it is strongest there.
 struct Reach {
@@ -31,7 +32,7 @@ struct Reach {
 // What a tile or a block sorts by. It is positive, so its bits sort as it does.
 template <bool kSortsPixels>
 AAG_FN Real depth_key(const Reach& reach, Real centre_depth) {
-  return clamp(kSortsPixels ? reach.depth : centre_depth, kNear, kHuge);
+  return clamp(kSortsPixels ? reach.depth : centre_depth, kTiny, kHuge);
 }
 
 template <class Method>
@@ -68,31 +69,31 @@ AAG_FN void paint(Prepared<Method>& prepared, Vec3 colour) {
   values[0] = max(colour.x, 0.f), values[1] = max(colour.y, 0.f), values[2] = max(colour.z, 0.f);
 }
 
-// A splat's sums over its fragments: colour, the method's own, then either depth (kFull) or the
-// absolute screen gradient that densification wants.
+// A splat's sums over its fragments: colour, the method's own, the absolute screen gradient
+// that densification wants, and if kFull, depth.
 constexpr int kMaxSums = 16;
 template <class Method, bool kFull>
-constexpr int kSumCount = 3 + Method::kSums + (kFull ? 1 : 2);
+constexpr int kSumCount = 3 + Method::kSums + 2 + kFull;
 
 template <class Method, bool kFull>
 AAG_FN void fragment_terms(const SplatOf<Method>& splat, const typename Method::Fragment& fragment,
-                           const PixelGradient<kFull>& pixel, Real weight, Real d_log_alpha,
-                           Real* terms) {
+                           const PixelGradient<kFull>& pixel, FragmentGradient d, Real* terms) {
+  const Real weight = d.weight;
   terms[0] = pixel.d_rgb.x * weight;
   terms[1] = pixel.d_rgb.y * weight;
   terms[2] = pixel.d_rgb.z * weight;
   const Real d_depth = pixel.d_depth * weight;
   const Vec2 pull =
-      Method::template differentiate<kFull>(splat, fragment, d_log_alpha, d_depth, terms + 3);
+      Method::template differentiate<kFull>(splat, fragment, d.log_alpha, d_depth, terms + 3);
   Real* last = terms + 3 + Method::kSums;
-  if constexpr (kFull) last[0] = d_depth;
-  else last[0] = abs(pull.x), last[1] = abs(pull.y);
+  last[0] = abs(pull.x), last[1] = abs(pull.y);
+  if constexpr (kFull) last[2] = d_depth;
 }
 
 struct Gradient {
   Gaussian gaussian;
   ViewGradient view;
-  Real statistics[kStatistics];
+  Real statistics[kStatistics], screen[kScreenGradients];
 };
 
 // Also replaces `sh` by its gradient.
@@ -101,7 +102,7 @@ AAG_FN Gradient gaussian_backward(const Shape& shape, const Scene& scene, const 
                                   const Real* sums, bool full, Real* sh) {
   Gradient result;
   const Real* last = sums + 3 + Method::kSums;
-  const ShapeGradient d = Method::prepare_backward(shape, view, sums + 3, full ? last[0] : 0.f);
+  const ShapeGradient d = Method::prepare_backward(shape, view, sums + 3, full ? last[2] : 0.f);
   const Vec3 d_direction =
       sh_backward(sh, scene.sh_count, shape.direction, {sums[0], sums[1], sums[2]});
   result.gaussian = shape_backward(shape, view, d, d_direction, result.view);
@@ -112,8 +113,11 @@ AAG_FN Gradient gaussian_backward(const Shape& shape, const Scene& scene, const 
     return 0.5f * sqrt(square(x * float(view.width)) + square(y * float(view.height)));
   };
   const Vec2 unit = Method::pull_unit(view);
-  result.statistics[0] = norm(d.screen.x, d.screen.y);
-  result.statistics[1] = full ? 0.f : norm(last[0] * unit.x, last[1] * unit.y);
+  Real* screen = result.screen;
+  screen[0] = d.screen.x, screen[1] = d.screen.y;
+  screen[2] = last[0] * unit.x, screen[3] = last[1] * unit.y;
+  result.statistics[0] = norm(screen[0], screen[1]);
+  result.statistics[1] = norm(screen[2], screen[3]);
   result.statistics[2] = 1.f;
   return result;
 }

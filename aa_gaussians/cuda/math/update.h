@@ -5,7 +5,7 @@
 
 namespace aag {
 
-constexpr float kBeta1 = 0.9f, kBeta2 = 0.999f, kEpsilon = 1e-15f;
+constexpr float kEpsilon = 1e-15f;
 
 // Counter-based, so that results depend on neither the order of work nor the device.
 AAG_FN Bits scrambled(Bits x) {
@@ -24,6 +24,8 @@ AAG_FN Real normal_noise(Bits counter) {
 AAG_FN bool perturbs(const Update& u) {
   return u.opacity_decay != 0 || u.scale_decay != 0 || u.ratio_decay != 0 || u.noise != 0;
 }
+
+AAG_FN bool skips_unseen(const Update& u) { return u.sparse && !perturbs(u); }
 
 // Adds the regularisers' gradients to `d`, the gradient of the raw parameters.
 AAG_FN void regularise(const Gaussian& g, const Update& u, Gaussian& d) {

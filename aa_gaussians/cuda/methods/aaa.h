@@ -10,6 +10,7 @@
 namespace aag {
 
 struct Aaa {
+  static constexpr const char* kName = "aaa";
   static constexpr bool kSortsPixels = true;
   static constexpr int kKinds = 1;
   static constexpr float kScale = 0.5f * kLog2E;
@@ -28,10 +29,12 @@ struct Aaa {
     return {{m[0][0], m[0][1], m[0][2]}, {m[1][0], m[1][1], m[1][2]}, {m[2][0], m[2][1], m[2][2]}};
   }
 
-  using Pixel = Vec3;
+  struct Pixel : Vec3 {  // the ray
+    float near;
+  };
 
   AAG_FN static Pixel pixel(const View& view, Real x, Real y) {
-    return {(x - view.cx) * (1 / view.fx), (y - view.cy) * (1 / view.fy), 1.f};
+    return {{(x - view.cx) * (1 / view.fx), (y - view.cy) * (1 / view.fy), 1.f}, view.near};
   }
 
   struct Frame {
@@ -105,7 +108,7 @@ struct Aaa {
     const Vec2 y = slope_range(s.centre.y, s.centre.z, s.axes.y, s.axes.z, tau);
     p.bounds = {x.x * view.fx + view.cx, y.x * view.fy + view.cy, x.y * view.fx + view.cx,
                 y.y * view.fy + view.cy};
-    p.visible = p.visible && farthest > kNear;
+    p.visible = p.visible && farthest > view.near;
     if (view.culling) {
       p.visible = p.visible && reach(p.splat, view, centres(0.f, 0.f, view.width, view.height)).hit;
     }
@@ -150,8 +153,8 @@ struct Aaa {
                     ray.z * s.map[2][2] + ray.x * s.map[2][0] + ray.y * s.map[2][1]};
     const Real across = a.x * a.x + a.y * a.y, per_squared = 1.f / (across + a.z * a.z + kTiny);
     const Real depth = a.z * per_squared, sine_squared = across * per_squared;
-    return {select(depth > kNear, exp2(s.log2_opacity - sine_squared * s.falloff), 0.f), depth, a,
-            per_squared, sine_squared};
+    return {select(depth > ray.near, exp2(s.log2_opacity - sine_squared * s.falloff), 0.f), depth,
+            a, per_squared, sine_squared};
   }
 
   AAG_FN static Real order(const Splat<float>&, Pixel, const Fragment& f) { return f.depth; }

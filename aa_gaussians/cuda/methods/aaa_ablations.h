@@ -8,6 +8,7 @@ namespace aag {
 
 // Blends by the depth of the centres.
 struct AaaUnsorted : Aaa {
+  static constexpr const char* kName = "aaa_unsorted";
   static constexpr bool kSortsPixels = false;
 
   AAG_FN static Prepared<AaaUnsorted> prepare(const Shape& s, const View& view) {
@@ -17,6 +18,7 @@ struct AaaUnsorted : Aaa {
 
 // Evaluates 2D splats, and sorts each pixel by the depth that the affine projection implies.
 struct AaaFlat : Mip {
+  static constexpr const char* kName = "aaa_flat";
   static constexpr bool kSortsPixels = true;
 
   AAG_FN static Prepared<AaaFlat> prepare(const Shape& s, const View& view) {
@@ -29,7 +31,7 @@ struct AaaFlat : Mip {
   }
 
   AAG_FN static Real order(const Splat<float>& s, Pixel p, const Fragment&) {
-    return max(s.depth + (p.x - s.x) * s.depth_slope[0] + (p.y - s.y) * s.depth_slope[1], kNear);
+    return max(s.depth + (p.x - s.x) * s.depth_slope[0] + (p.y - s.y) * s.depth_slope[1], kTiny);
   }
 };
 

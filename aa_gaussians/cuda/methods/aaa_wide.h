@@ -29,6 +29,7 @@ AAG_FN Real angle_of(Real y, Real x) {
 }
 
 struct AaaWide : Aaa {
+  static constexpr const char* kName = "aaa_wide";
   static constexpr float kAngleMargin = 1e-4f;  // covers angle_of's error
 
   AAG_FN static Vec3 ray(const View& view, Real x, Real y, Mask& exists) {
@@ -46,7 +47,7 @@ struct AaaWide : Aaa {
   AAG_FN static Pixel pixel(const View& view, Real x, Real y) {
     Mask exists;
     const Vec3 direction = ray(view, x, y, exists);
-    return direction * select(exists, 1.f, 0.f);
+    return {direction * select(exists, 1.f, 0.f), view.near};
   }
 
   // Bounds the cone around the Gaussian's bounding sphere.

@@ -1,5 +1,6 @@
 // A method is a policy: a struct of static functions that both back ends call.
 //
+//   kName             what Python asks for it by
 //   Splat<T>          what blending needs of a Gaussian: 12 or 16 values, colour first
 //   prepare           a Shape to a Splat, its bounds on the screen, and whether it shows
 //   reach             whether a Splat can touch a rectangle; may err toward yes
@@ -18,16 +19,26 @@
 
 namespace aag {
 
-template <class Function>
-void with_method(Policy policy, Function function) {
-  switch (policy) {
-    case Policy::kMip: return function(Mip());
-    case Policy::kAnalytic: return function(Analytic());
-    case Policy::kAaa: return function(Aaa());
-    case Policy::kAaaUnsorted: return function(AaaUnsorted());
-    case Policy::kAaaFlat: return function(AaaFlat());
-    case Policy::kAaaWide: return function(AaaWide());
+template <class... Method>
+struct PolicyList {
+  static_assert(((kSplatFloats<Method> <= kMaxSplatFloats) && ...), "a Splat is too large");
+  static_assert(((kSplatFloats<Method> % 4 == 0) && ...), "a GPU moves Splats in fours of floats");
+  static_assert(((kSumCount<Method, true> <= kMaxSums) && ...), "a method has too many sums");
+
+  static std::vector<std::string> names() { return {Method::kName...}; }
+
+  template <class Function>
+  static void visit(int policy, Function function) {
+    int place = 0;
+    ((place++ == policy ? function(Method()) : void()), ...);
   }
+};
+
+using Policies = PolicyList<Mip, Analytic, Aaa, AaaUnsorted, AaaFlat, AaaWide>;
+
+template <class Function>
+void with_method(int policy, Function function) {
+  Policies::visit(policy, function);
 }
 
 }  // namespace aag

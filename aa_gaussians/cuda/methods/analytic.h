@@ -8,6 +8,7 @@
 namespace aag {
 
 struct Analytic : PlanarMethod {
+  static constexpr const char* kName = "analytic";
   // Where the eigenvalues are closer than this, relatively, the axes are arbitrary, and the
   // unbounded gradient of their direction is left out.
   static constexpr float kMinGap = 1e-3f;

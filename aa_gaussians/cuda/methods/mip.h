@@ -7,6 +7,7 @@
 namespace aag {
 
 struct Mip : PlanarMethod {
+  static constexpr const char* kName = "mip";
   // The ellipse is scaled so that alpha = 2^(log2_opacity - u^2 - v^2).
   static constexpr float kScale = 0.5f * kLog2E;
 

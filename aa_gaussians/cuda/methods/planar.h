@@ -1,12 +1,10 @@
 // What the methods that splat to 2D share: the EWA projection, and ellipses on the screen.
 #pragma once
 
+#include "math/frustum.h"
 #include "math/splat.h"
 
 namespace aag {
-
-// The Jacobian is taken no further outside the image than this fraction of its size.
-constexpr float kJacobianMargin = 0.15f;
 
 // A Gaussian on the screen. Its covariance is B B^T, where B has the rows `x` and `y`.
 struct Footprint {
@@ -35,7 +33,7 @@ AAG_FN Footprint footprint_of(const Shape& s, const View& view) {
   f.xx = dot(f.x, f.x), f.xy = dot(f.x, f.y), f.yy = dot(f.y, f.y);
   f.normal = cross(f.x, f.y);
   f.determinant = dot(f.normal, f.normal);
-  f.in_front = s.finite && s.centre.z > kNear;
+  f.in_front = s.finite && s.centre.z > view.near;
   return f;
 }
 
