@@ -52,6 +52,16 @@ class Lpips:
         return float(self._network(_batch(image), _batch(truth), normalize=self._normalize))
 
 
+def psnr(image: Tensor, truth: Tensor, mask: Tensor | None = None) -> float:
+    """In dB, for a peak of 1, over the pixels that `mask` [H, W] keeps. Nothing is clamped.
+
+    Equal images score 200, as JSON has no infinity.
+    """
+    errors = (image.detach().cpu().double() - truth.detach().cpu().double()).square()
+    error = float((errors if mask is None else errors[mask.cpu()]).mean())
+    return -10 * math.log10(max(error, 1e-20))
+
+
 def image_scores(
     image: Tensor, truth: Tensor, mask: Tensor | None, lpips: Lpips | None
 ) -> dict[str, float]:
@@ -64,8 +74,7 @@ def image_scores(
         return {}
     if mask is not None:
         image, truth = image * mask[..., None], truth * mask[..., None]
-    error = float((image - truth).square().mean()) / kept
-    scores = {"psnr": -10 * math.log10(max(error, 1e-10))}  # JSON has no infinity
+    scores = {"psnr": psnr(image, truth, mask)}
     side = min(image.shape[:2])
     if side >= SMALLEST_SSIM_SIDE:
         scores["ssim"] = ssim(image, truth) if mask is None else _masked_ssim(image, truth, mask)
