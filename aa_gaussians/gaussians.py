@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from aa_gaussians.method import SMOOTHING_VARIANCE, Method
 
 SH_C0 = 0.28209479177387814
 """The constant SH basis function: colour = SH_C0 * sh[:, 0] + 0.5."""
+
+Triple = tuple[float, float, float]
 
 _ROW_SHAPES: dict[str, list[tuple[int, ...]]] = {
     "means": [(3,)],
@@ -38,7 +41,11 @@ class Gaussians:
     sh: Tensor  # [N, K, 3], K = (degree + 1)^2
     sampling_rates: Tensor | None = None  # [N], most pixels per unit length in a training view
     lowest_rates: Tensor | None = None  # [N], the fewest
-    method: Method | None = None  # how the scene was trained, where that is known
+    # What a file records beside the tensors. Each is None where it is not known.
+    method: Method | None = None  # how the scene was trained
+    up: Triple | None = None  # the unit vector that points up
+    background: Triple | None = None  # the colour that it was trained on
+    origin: Triple | None = None  # in float64: a Gaussian's place in its dataset is mean + origin
 
     @staticmethod
     def load(path: str | Path) -> Gaussians:
@@ -63,11 +70,15 @@ class Gaussians:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Gaussians:
         """The scene with `function` applied to each per-Gaussian tensor."""
-        mapped = {name: function(tensor) for name, tensor in self.tensors().items()}
-        return Gaussians(**mapped, method=self.method)
+        mapped: dict[str, Any] = {name: function(it) for name, it in self.tensors().items()}
+        return replace(self, **mapped)
 
     def to(self, device: str | torch.device) -> Gaussians:
         return self.map(lambda tensor: tensor.to(device))
+
+    def finite_rows(self) -> Tensor:
+        """Which Gaussians have only finite values, [N]."""
+        return finite_rows(self.tensors().values())
 
     def baked(self) -> Gaussians:
         """The scene with the 3D smoothing filter folded into its scales and opacities."""
@@ -101,6 +112,16 @@ class Gaussians:
                 raise ValueError(
                     f"scene.{name} is on {tensor.device}, scene.means on {self.means.device}"
                 )
+
+
+def finite_rows(tensors: Iterable[Tensor]) -> Tensor:
+    """Which rows are finite in all the tensors, each [N, ...]. It never waits for a GPU."""
+    finite = []
+    for tensor in tensors:
+        rows = tensor.detach().reshape(len(tensor), math.prod(tensor.shape[1:]))
+        # The extremes of a row show any NaN or infinity, with no copy and no sum to overflow.
+        finite.append(rows.amin(dim=1).isfinite() & rows.amax(dim=1).isfinite())
+    return torch.stack(finite).all(dim=0)
 
 
 def rotations(quats: Tensor) -> Tensor:

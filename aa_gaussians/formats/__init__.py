@@ -1,6 +1,16 @@
-"""Splat files: PLY, SPZ and SOG."""
+"""Reading and writing splat files."""
 
-from aa_gaussians.formats.common import SplatFileError
-from aa_gaussians.formats.files import load, save
+from aa_gaussians.formats.common import RangeError, SplatFileError
+from aa_gaussians.formats.files import FORMATS, Format, encode, format_of, load, save, within_range
 
-__all__ = ["SplatFileError", "load", "save"]
+__all__ = [
+    "FORMATS",
+    "Format",
+    "RangeError",
+    "SplatFileError",
+    "encode",
+    "format_of",
+    "load",
+    "save",
+    "within_range",
+]

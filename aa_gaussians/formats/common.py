@@ -27,6 +27,10 @@ class SplatFileError(ValueError):
     """A file that cannot be read or written as a scene. The message names the file and cause."""
 
 
+class RangeError(SplatFileError):
+    """A scene with values that the format cannot hold. `within_range` gives one that it can."""
+
+
 def check_count(count: object) -> int:
     """The number of Gaussians that a header gives, if it can be believed."""
     if not isinstance(count, int) or count < 0:

@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-import os
+import io
 import struct
-import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import torch
 from plyfile import PlyParseError
-from torch import Tensor
 from zstandard import ZstdError
 
-from aa_gaussians.formats.common import SplatFileError
+from aa_gaussians.atomic import replacing
+from aa_gaussians.formats.common import SplatFileError, recorded_up, up_comments
 from aa_gaussians.formats.ply import read_ply, write_ply
 from aa_gaussians.formats.sog import read_sog
-from aa_gaussians.formats.spz import read_spz, write_spz
-from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.formats.spz import read_spz, within_spz_range, write_spz
+from aa_gaussians.gaussians import Gaussians, finite_rows
 
-_WRITERS = {".ply": write_ply, ".spz": write_spz}
+
+@dataclass(frozen=True)
+class Format:
+    """A format that can be written."""
+
+    name: str
+    write: Callable[[Gaussians, BinaryIO, Sequence[str]], None]
+    exact: bool = False  # whether values keep float32's precision
+    holds_rates: bool = False  # whether it has room for sampling rates
+    within_range: Callable[[Gaussians], tuple[Gaussians, list[str]]] = lambda scene: (scene, [])
+
+
+FORMATS = {
+    ".ply": Format("PLY", write_ply, exact=True, holds_rates=True),
+    ".spz": Format("SPZ", write_spz, within_range=within_spz_range),
+}
 _DAMAGE = (ValueError, PlyParseError, ZstdError, struct.error, zipfile.BadZipFile, zlib.error)
 
 
@@ -37,58 +50,52 @@ def load(path: str | Path) -> Gaussians:
         _check_finite(scene)
     except _DAMAGE as error:
         raise SplatFileError(f"{path}: {error}") from error
-    return scene
+    up = recorded_up(path)
+    return scene if up is None else replace(scene, up=tuple(up.tolist()))
+
+
+def format_of(path: str | Path) -> Format:
+    """The format that a file of this name is written in."""
+    for ending, found in FORMATS.items():
+        if Path(path).name.lower().endswith(ending):
+            return found
+    raise SplatFileError(f"{path}: the name must end in one of {', '.join(FORMATS)}")
+
+
+def within_range(scene: Gaussians, path: str | Path) -> tuple[Gaussians, list[str]]:
+    """The nearest scene that the file's format holds, and a phrase for each kind of value moved."""
+    return format_of(path).within_range(scene)
 
 
 def save(scene: Gaussians, path: str | Path, comments: Sequence[str] = ()) -> None:
-    """Write the scene as it is, as .ply or .spz. A failure leaves an earlier file intact."""
-    path = Path(path)
+    """Write the scene in the format that the name gives. A failure leaves an earlier file."""
+    with replacing(Path(path)) as stream:
+        _write(scene, path, stream, comments)
+
+
+def encode(scene: Gaussians, path: str | Path) -> bytes:
+    """Exactly the bytes that `save` would write."""
+    stream = io.BytesIO()
+    _write(scene, path, stream, ())
+    return stream.getvalue()
+
+
+def _write(scene: Gaussians, path: str | Path, stream: BinaryIO, comments: Sequence[str]) -> None:
+    kind = format_of(path)
     scene.validate()
+    scene = scene.map(lambda tensor: tensor.detach().cpu())
+    if scene.up is not None:
+        comments = [*up_comments(scene.up), *comments]
     try:
-        if path.suffix.lower() not in _WRITERS:
-            raise ValueError("the name must end in .ply or .spz")
-        scene = scene.map(lambda tensor: tensor.detach().cpu())
         _check_finite(scene)
-        with replacing(path) as stream:
-            _WRITERS[path.suffix.lower()](scene, stream, comments)
+        kind.write(scene, stream, comments)
     except ValueError as error:
         raise SplatFileError(f"{path}: {error}") from error
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose bytes take the place of `path` only once they are all on disk."""
-    path = path.resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as stream:
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def finite_rows(scene: Gaussians) -> Tensor:
-    """Which Gaussians have only finite values, [N]."""
-    finite = torch.ones(len(scene), dtype=torch.bool, device=scene.means.device)
-    for tensor in scene.tensors().values():
-        finite &= _finite_rows(tensor)
-    return finite
-
-
-def _finite_rows(tensor: Tensor) -> Tensor:
-    if tensor.sum().isfinite():  # the usual case, in one pass and with no copy
-        return tensor.new_ones(len(tensor), dtype=torch.bool)
-    return tensor.isfinite().reshape(len(tensor), -1).all(dim=1)
-
-
 def _check_finite(scene: Gaussians) -> None:
     for name, tensor in scene.tensors().items():
-        bad = (~_finite_rows(tensor)).nonzero()
+        bad = (~finite_rows([tensor])).nonzero()
         if len(bad):
             raise ValueError(
                 f"non-finite values (NaN or infinity) in the {name} of {len(bad):,} of its "

@@ -10,6 +10,7 @@ import math
 import struct
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
@@ -83,6 +84,16 @@ def read_spz(data: bytes) -> Gaussians:
         opacities=alphas / np.float32(255),
         sh=sh,
     )
+
+
+def within_spz_range(scene: Gaussians) -> tuple[Gaussians, list[str]]:
+    """The nearest scene that SPZ holds, and a phrase for each kind of value that had to move."""
+    sh = scene.sh.clamp(-1, 127 / 128)
+    sh[:, 0] = scene.sh[:, 0].clamp(-127.5 / _COLOUR_STEPS, 127.5 / _COLOUR_STEPS)
+    scales = scene.scales.clamp(math.exp(-10), math.exp(255 / 16 - 10))
+    moved = {"colour terms": sh != scene.sh, "sizes": scales != scene.scales}
+    notes = [f"{int(it.sum()):,} {name} out of range" for name, it in moved.items() if it.any()]
+    return replace(scene, sh=sh, scales=scales), notes
 
 
 def write_spz(scene: Gaussians, stream: BinaryIO, comments: Sequence[str] = ()) -> None:

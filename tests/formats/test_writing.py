@@ -1,3 +1,4 @@
+import os
 import time
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import torch
 from plyfile import PlyData
 
 from aa_gaussians import Gaussians, Method
-from aa_gaussians.formats import SplatFileError, files, save
+from aa_gaussians.formats import SplatFileError, save
 from aa_gaussians.formats.common import recorded_up, up_comments
 
 
@@ -78,7 +79,7 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(files.os, "fsync", full_disk)
+    monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(OSError, match="No space"):
         save(scene, path)
     assert path.read_bytes() == b"earlier"
