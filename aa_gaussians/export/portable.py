@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from aa_gaussians.formats.files import finite_rows
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
 
@@ -25,7 +24,7 @@ def portable(scene: Gaussians, lossless: bool = False) -> Gaussians:
         smooths = (scene.method or Method()).smooths
         scene = scene.baked() if smooths else scene
         scene = replace(scene, sampling_rates=None, lowest_rates=None)
-    kept = finite_rows(scene)
+    kept = scene.finite_rows()
     if broken := int((~kept).sum()):
         print(f"Left out {broken:,} Gaussians with non-finite values.")
     if not lossless:
