@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from aa_gaussians.method import Method as Method
     from aa_gaussians.rendering.render import Image as Image
     from aa_gaussians.rendering.render import render as render
+    from aa_gaussians.rendering.render import render_features as render_features
     from aa_gaussians.training.fitter import Fitter as Fitter
     from aa_gaussians.training.recipe import Recipe as Recipe
 
@@ -21,6 +22,7 @@ _MODULES = {
     "Method": "method",
     "Recipe": "training.recipe",
     "render": "rendering.render",
+    "render_features": "rendering.render",
 }
 __all__ = list(_MODULES)
 

@@ -72,7 +72,7 @@ class Camera:
 
         Pixels that lie beyond the whole sphere get zeros.
         """
-        K = self.K.detach()
+        K = self.K
         u = (torch.arange(self.width).to(K) + 0.5 - K[0, 2]) / K[0, 0]
         v = (torch.arange(self.height).to(K) + 0.5 - K[1, 2]) / K[1, 1]
         u, v = torch.meshgrid(u, v, indexing="xy")

@@ -15,7 +15,7 @@ from torch import Tensor
 from aa_gaussians.camera import Camera
 from aa_gaussians.gaussians import SH_C0, Gaussians, rotations
 from aa_gaussians.method import Method, MethodName
-from aa_gaussians.rendering.render import Image
+from aa_gaussians.rendering.passes import Image
 
 MIN_ALPHA, MAX_ALPHA, MIN_TRANSMITTANCE = 1 / 255, 0.99, 1e-4
 JACOBIAN_MARGIN = 0.15
@@ -25,12 +25,12 @@ Fragments = tuple[Tensor, Tensor, Tensor]
 """Alpha, depth and the key to sort by, each [pixels, N] or [N]."""
 
 Policy = Callable[["View", Tensor], Fragments]
-_POLICIES: dict[str, Policy] = {}
+POLICIES: dict[str, Policy] = {}
 
 
 def policy(function: Policy) -> Policy:
     """Marks the reference of the kernels that have its name. It is given rays, [pixels, 3]."""
-    _POLICIES[function.__name__] = function
+    POLICIES[function.__name__] = function
     return function
 
 
@@ -55,7 +55,7 @@ def render_features(
 def _draw(view: View, channels: Tensor) -> Tensor:
     """[H, W, C + 2]: the blended channels, then the sums of the weights and of weight x depth."""
     camera = view.camera
-    evaluate = _POLICIES[view.method.policy(camera.projection)]
+    evaluate = POLICIES[view.method.policy(camera.projection)]
     batches = camera.rays().flatten(0, 1).split(max(_PAIRS_AT_ONCE // max(len(channels), 1), 1))
     pixels = torch.cat([_blend(evaluate(view, batch), channels) for batch in batches])
     return pixels.unflatten(0, (camera.height, camera.width))
@@ -191,7 +191,7 @@ def aaa_wide(view: View, rays: Tensor) -> Fragments:
 @policy
 def aaa_unsorted(view: View, rays: Tensor) -> Fragments:
     alpha, depth, _ = aaa(view, rays)
-    return alpha, depth, view.centres[:, 2].clamp_min(view.camera.near)
+    return alpha, depth, view.centres[:, 2].clamp_min(0)
 
 
 @policy
@@ -200,7 +200,7 @@ def aaa_flat(view: View, rays: Tensor) -> Fragments:
     alpha, depth, _ = mip(view, rays)
     splats = Splats(view, rays)
     slopes = torch.linalg.solve(splats.covariances, splats.axes @ view.axes[:, 2, :, None])[..., 0]
-    return alpha, depth, (depth + (splats.offsets * slopes).sum(-1)).clamp_min(view.camera.near)
+    return alpha, depth, (depth + (splats.offsets * slopes).sum(-1)).clamp_min(0)
 
 
 def logistic_window(u: Tensor, sigma: Tensor) -> Tensor:

@@ -1,65 +1,73 @@
-"""`render`: Gaussians and a camera to a differentiable image."""
+"""`render` and `render_features`: Gaussians and a camera to a differentiable image."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import avg_pool2d, max_pool2d
 
 from aa_gaussians.camera import MAX_PIXELS, MAX_SIDE, Camera
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method, MethodName
-from aa_gaussians.native.backend import share
-from aa_gaussians.native.rasterizer import FIELDS, VIEW_GRADIENTS, Rasterizer, viewmat_gradient
+from aa_gaussians.native.rasterizer import TILE
+from aa_gaussians.rendering.checks import refusing_negative, validate, validate_features
+from aa_gaussians.rendering.passes import BLACK, needs_gradients, rasterize
+from aa_gaussians.rendering.passes import Image as Image
 from aa_gaussians.rendering.subpixels import plan
 
-_TILE = 16
 _TINY = 1e-12
-
-
-@dataclass(frozen=True, eq=False)
-class Image:
-    rgb: Tensor  # [H, W, 3], not clamped
-    alpha: Tensor  # [H, W]
-    depth: Tensor  # [H, W], the mean over the blend weights; 0 where alpha is 0
 
 
 def render(
     scene: Gaussians,
     camera: Camera,
     method: MethodName | Method | None = None,
-    background: Sequence[float] | Tensor = (0.0, 0.0, 0.0),
+    background: Sequence[float] | Tensor = BLACK,
     subpixels: int | Literal["auto"] = 1,
 ) -> Image:
-    """Draw `scene` on its own device. Gradients reach its parameters and `camera.viewmat`.
+    """Draw `scene` on its own device. Gradients reach its parameters and the camera's matrices.
 
     `method` defaults to the one that the scene was trained with, or else to "mip". `subpixels`
     blends k x k samples in each pixel; "auto" picks k for each part of the image from the
     scene's sampling rates. A Gaussian with a non-finite value is left out.
     """
-    if not isinstance(scene, Gaussians):
-        raise TypeError(f"scene must be Gaussians, not {type(scene).__name__}")
-    if not isinstance(camera, Camera):
-        raise TypeError(f"camera must be a Camera, not {type(camera).__name__}")
-    scene.validate()
-    camera.validate()
-    chosen = Method.of(scene.method or "mip" if method is None else method)
-    colour = _colour(background)
+    validate(scene, camera)
+    chosen, colour = _method(method, scene), _colour(background)
     layers = plan(scene, camera) if subpixels == "auto" else [(_side(subpixels, camera), None)]
-
-    images = [_draw(scene, camera, chosen, colour, side, part) for side, part in layers]
+    with refusing_negative(scene.scales):
+        images = [_draw(scene, camera, chosen, colour, side, part) for side, part in layers]
     image = images[0] if len(images) == 1 else _mix(images, [part for _, part in layers])
     if isinstance(background, Tensor) and background.requires_grad:
         change = (background - background.detach()).to(image.rgb)
         return Image(image.rgb + (1 - image.alpha)[..., None] * change, image.alpha, image.depth)
     return image
+
+
+def render_features(
+    scene: Gaussians, camera: Camera, features: Tensor, method: MethodName | Method | None = None
+) -> Tensor:
+    """Blend `features` [N, C], of any sign, into [H, W, C] with the weights that colours get.
+
+    Where nothing is, the result is 0. Gradients reach `features` and all that they do in `render`,
+    but for `scene.sh`, which is not read.
+    """
+    validate(scene, camera)
+    validate_features(features, scene)
+    colourless = replace(scene, sh=scene.means.new_zeros(len(scene), 1, 3))
+    with refusing_negative(scene.scales):
+        _, blended = rasterize(colourless, camera, _method(method, scene), features=features)
+    assert blended is not None
+    return blended
+
+
+def _method(method: MethodName | Method | None, scene: Gaussians) -> Method:
+    return Method.of(scene.method or Method() if method is None else method)
 
 
 def _colour(background: Sequence[float] | Tensor) -> list[float]:
@@ -94,83 +102,14 @@ def _draw(
     part: Tensor | None,
 ) -> Image:
     """The image at side x side samples a pixel. It is only valid where `part` is positive."""
-    fields = [getattr(scene, name).contiguous() for name in FIELDS]
-    rates = None if scene.sampling_rates is None else scene.sampling_rates.contiguous()
-    rasterizer = Rasterizer(scene.means.device)
     fine = camera if side == 1 else camera.scaled(side)
-    view = rasterizer.view(fine, method, background)
     wanted = None
     if part is not None and part.numel() > 1:
-        wanted = (max_pool2d(part[None], _TILE // side, ceil_mode=True) > 0).to(torch.uint8)
-
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (camera.viewmat, *fields)):
-        parts = _Rasterize.apply(rasterizer, view, fine, wanted, rates, camera.viewmat, *fields)
-        return _shrink(Image(*parts), side)
+        wanted = (max_pool2d(part[None], TILE // side, ceil_mode=True) > 0).to(torch.uint8)
     # The kernels average any side that divides a tile, and the fine image never exists.
-    shrink = math.gcd(side, _TILE)
-    bound = rasterizer.scene(fields, rates)
-    parts = _forward(rasterizer, bound, view, fine, wanted, shrink, keep=False)
-    return _shrink(Image(*parts), side // shrink)
-
-
-def _forward(
-    rasterizer: Rasterizer,
-    scene: Any,
-    view: Any,
-    camera: Camera,
-    wanted: Tensor | None,
-    shrink: int,
-    keep: bool,
-) -> tuple[Tensor, ...]:
-    size = (camera.height // shrink, camera.width // shrink)
-    parts = tuple(
-        torch.empty(shape, dtype=torch.float32, device=rasterizer.device)
-        for shape in ((*size, 3), size, size)
-    )
-    image = rasterizer.image(*parts)
-    while True:
-        context = rasterizer.context()
-        rasterizer.native.forward(context, scene, view, image, keep, shrink, share(wanted))
-        if rasterizer.native.fitted():
-            return parts
-
-
-class _Rasterize(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        rasterizer: Rasterizer,
-        view: Any,
-        camera: Camera,
-        wanted: Tensor | None,
-        rates: Tensor | None,
-        viewmat: Tensor,
-        *fields: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.rasterizer, ctx.scene = rasterizer, rasterizer.scene(fields, rates)
-        parts = _forward(rasterizer, ctx.scene, view, camera, wanted, shrink=1, keep=True)
-        # Saving lets autograd notice if any of them changes before the backward pass.
-        ctx.save_for_backward(*parts, viewmat, rates, *fields)
-        return parts
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *d_parts: Tensor) -> tuple[Tensor | None, ...]:
-        rgb, alpha, depth, viewmat, _, *fields = ctx.saved_tensors
-        rasterizer: Rasterizer = ctx.rasterizer
-        d_fields = [torch.empty_like(field) for field in fields]
-        d_view = rgb.new_empty(VIEW_GRADIENTS) if ctx.needs_input_grad[5] else None
-        rasterizer.native.backward(
-            rasterizer.context(),
-            ctx.scene,
-            rasterizer.image(rgb, alpha, depth),
-            rasterizer.image(*(part.contiguous() for part in d_parts)),
-            into=rasterizer.gradients(d_fields),
-            statistics=None,
-            view_gradients=share(d_view),
-        )
-        d_viewmat = None if d_view is None else viewmat_gradient(viewmat, d_view)
-        return (None, None, None, None, None, d_viewmat, *d_fields)
+    shrink = 1 if needs_gradients(scene, camera) else math.gcd(side, TILE)
+    image, _ = rasterize(scene, fine, method, background, shrink=shrink, wanted=wanted)
+    return _shrink(image, side // shrink)
 
 
 def average_down(pixels: Tensor, side: int) -> Tensor:

@@ -49,7 +49,8 @@ def render_through(
         return draw(camera, background=background)
     camera.validate()
     device = scene.means.device
-    rays = (camera.rays() if rays is None else rays).to(device, torch.float32).reshape(-1, 3)
+    rays = camera.rays().detach() if rays is None else rays
+    rays = rays.to(device, torch.float32).reshape(-1, 3)
     rays = normalize(rays).nan_to_num(0.0)  # past the edge of its model, a lens has no ray
 
     if camera.projection == "pinhole" and _fits_one_pinhole(camera, rays):

@@ -51,6 +51,7 @@ def extreme_scene():
         tensor.copy_(tensor.where(torch.rand(tensor.shape, generator=generator) > 0.12, noise))
     scene.sh.clamp_(-3, 3)
     scene.scales[: len(values)] = values[:, None]
+    scene.scales.abs_()  # negative ones are refused
     scene.quats[-1], scene.means[-2] = 0, awkward_camera().position
     return scene
 

@@ -3,13 +3,14 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import hostile
 import native_builds
 import pytest
 import torch
 
-from aa_gaussians import Camera, Method, render
+from aa_gaussians import Camera, Method, render, render_features
 from aa_gaussians.check import awkward_camera, random_scene
 from aa_gaussians.native import backend
 
@@ -81,6 +82,9 @@ def test_a_wrong_scene_names_the_field(field, value):
         ("K", awkward_camera().K.T),
         ("K", torch.eye(3, dtype=torch.int64)),
         ("projection", "orthographic"),
+        ("near", 0),
+        ("near", math.nan),
+        ("near", None),
     ],
 )
 def test_a_wrong_camera_names_the_field(field, value):
@@ -104,6 +108,31 @@ def test_a_wrong_camera_names_the_field(field, value):
 def test_a_wrong_option_is_named(name, value):
     with pytest.raises(ValueError, match=name):
         render(random_scene(5, 0), awkward_camera(), **{name: value})
+
+
+@pytest.mark.parametrize("hidden_by", [1.0, math.nan, -math.inf])
+def test_a_negative_scale_is_refused(hidden_by):
+    scene = random_scene(50, 0)
+    scene.scales[17, 1], scene.scales[3, 0] = -2.5, hidden_by
+    for draw in (render, partial(render_features, features=scene.means)):
+        with pytest.raises(ValueError, match=r"1 of the 150 .* scene.scales .* logarithms"):
+            draw(scene, awkward_camera())
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        torch.zeros(5),
+        torch.zeros(4, 2),
+        torch.zeros(5, 0),
+        torch.zeros(5, 2).double(),
+        torch.zeros(5, 2).numpy(),
+        torch.zeros(5, 2, device="meta"),
+    ],
+)
+def test_wrong_features_are_named(features):
+    with pytest.raises((TypeError, ValueError), match="features"):
+        render_features(random_scene(5, 0), awkward_camera(), features)
 
 
 def test_too_many_pixels_are_refused():

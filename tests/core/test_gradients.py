@@ -15,6 +15,7 @@ from aa_gaussians.check import (
     relative_error,
 )
 from aa_gaussians.rendering import reference
+from aa_gaussians.rendering.render import average_down
 
 METHODS = [
     *(Method(name) for name in ("classic", "mip", "analytic", "aaa")),
@@ -62,6 +63,26 @@ def test_every_gradient(device, method, name):
 @pytest.mark.parametrize("name", ["tangled", "panorama"])
 def test_aaa_gradients_in_hard_views(device, name):
     assert_gradients_match(name, Method("aaa"), device)
+
+
+@pytest.mark.parametrize(("method", "subpixels"), [*((m, 1) for m in METHODS[:4]), (Method(), 2)])
+def test_the_intrinsics_get_a_gradient(method, subpixels):
+    scene, camera, _ = case("close", method)
+    camera = replace(camera, K=camera.K.clone().requires_grad_())
+    weights = torch.randn(29, 37, 3, generator=torch.Generator().manual_seed(0))
+    images = (
+        render(scene, camera, method, subpixels=subpixels).rgb,
+        average_down(reference.render(scene, camera.scaled(subpixels), method).rgb, subpixels),
+    )
+    found, expected = (torch.autograd.grad((x * weights).sum(), camera.K)[0] for x in images)
+    torch.testing.assert_close(found, expected, rtol=5e-3, atol=1e-3 * expected.abs().max())
+
+
+def test_a_fisheyes_intrinsics_are_refused_a_gradient():
+    camera = replace(awkward_camera(), projection="fisheye")
+    camera.K.requires_grad_()
+    with pytest.raises(ValueError, match=r"camera\.K has a gradient only for a pinhole"):
+        render(random_scene(5, 0), camera, "aaa")
 
 
 def test_frames_in_flight_keep_their_own_state(main_device):

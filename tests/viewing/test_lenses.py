@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 from aa_gaussians import Gaussians, Method
 from aa_gaussians.demo.scene import orbit
 from aa_gaussians.gaussians import SH_C0
+from aa_gaussians.method import TRAITS
 from aa_gaussians.studio.cameras import lens_rays, to_camera
 from aa_gaussians.viewing.lenses import render_through
 
@@ -40,7 +41,9 @@ def test_rays_are_nerfstudios(name):
     torch.testing.assert_close(camera.position, POSE[0, :, 3])
 
 
-@pytest.mark.parametrize("method", ["mip", "classic", "analytic", "aaa"])
+@pytest.mark.parametrize(
+    "method", [*map(Method, TRAITS), Method("aaa", sort_per_pixel=False)], ids=str
+)
 @pytest.mark.parametrize("name", LENSES)
 def test_a_sphere_coloured_by_direction_shows_each_pixels_ray(name, method):
     steps = torch.arange(20_000) + 0.5
@@ -50,7 +53,7 @@ def test_a_sphere_coloured_by_direction_shows_each_pixels_ray(name, method):
     sizes, opacities = torch.full_like(out, 0.06), torch.full_like(z, 0.9)
     sphere = Gaussians(POSE[0, :, 3] + 3 * out, quats, sizes, opacities, out[:, None] / 2 / SH_C0)
     lens = LENSES[name]
-    image = render_through(sphere, to_camera(lens), Method(method), rays=lens_rays(lens))
+    image = render_through(sphere, to_camera(lens), method, rays=lens_rays(lens))
     rays = stock_rays(lens)
     assert (2 * image.rgb - 1 - rays).abs().max() < 0.1
     assert image.alpha.min() > 0.97
