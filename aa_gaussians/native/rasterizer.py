@@ -39,6 +39,7 @@ class Rasterizer:
         # Work may still be queued on a rasterizer's memory, so it stays with its stream.
         place = torch.cuda.current_stream(device) if device.type == "cuda" else device
         self._pool = _idle[self.module, place]
+        self._most_idle = _MOST_IDLE  # the module's names may be gone by the time this is deleted
         try:
             self.native = self._pool.pop()
         except IndexError:
@@ -47,7 +48,7 @@ class Rasterizer:
             )
 
     def __del__(self) -> None:
-        if hasattr(self, "native") and len(self._pool) < _MOST_IDLE:
+        if hasattr(self, "native") and len(self._pool) < self._most_idle:
             self._pool.append(self.native)
 
     def context(self) -> Any:
