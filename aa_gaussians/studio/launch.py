@@ -1,8 +1,4 @@
-"""Starts the trainer, in one process for each device of this machine.
-
-nerfstudio's own launcher insists on CUDA, and its processes are killed unsaved on Ctrl-C. So the
-config shows it a single process, which is this machine's first rank and starts the others.
-"""
+"""Starts a run: claims its folder, and runs the trainer in one process for each device."""
 
 from __future__ import annotations
 
@@ -10,16 +6,21 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.multiprocessing
 
-from aa_gaussians.captures.photos import CaptureError
 from aa_gaussians.native import backend
-from aa_gaussians.runs.checkpoint import CheckpointError
+from aa_gaussians.runs import checkpoint
+from aa_gaussians.runs.checkpoint import Checkpoint
+from aa_gaussians.runs.folder import claimed
+from aa_gaussians.studio.compat.one_process import restore_process_counts
+from aa_gaussians.studio.compat.plain_errors import INPUT_FAULTS
+from aa_gaussians.studio.report import say
+from aa_gaussians.studio.resume import request_of, resume
 from aa_gaussians.studio.trainer import GaussianTrainer
 from aa_gaussians.training.distributed import Ranks, joined
 
@@ -28,29 +29,36 @@ if TYPE_CHECKING:
 
 
 class Launcher:
-    """What ns-train takes for the trainer."""
+    """What ns-train takes for the trainer. Its process is this machine's first rank."""
 
-    def __init__(self, config: GaussianTrainerConfig, **_: int) -> None:
+    def __init__(self, config: GaussianTrainerConfig, world_size: int = 1, **_: int) -> None:
+        restore_process_counts(config, world_size)
         self.config = config
 
     def setup(self) -> None:
         """Each rank sets itself up."""
 
     def train(self) -> None:
-        config = self.config
-        on_host, machines = config.process_counts()
-        with plain_errors(), tempfile.TemporaryDirectory() as folder:
-            _device(config, on_host - 1)  # refuse too many GPUs before any process waits for one
-            url = config.machine.dist_url
+        with plain_errors(), ExitStack() as held:
+            request = request_of(self.config)
+            config = request.config
+            _validate(config)
+            if config.machine.machine_rank == 0:
+                held.enter_context(claimed(config.get_base_dir(), config.get_checkpoint_dir()))
+            start, changes = resume(request)
+            _validate(config)  # the run's settings, with the command's
+            config.set_dataset(config.pipeline.datamanager.location())
+            for line in changes:
+                say(line)
+
+            url, others = config.machine.dist_url, config.machine.num_devices - 1
             if url == "auto":
-                if machines > 1:
-                    sys.exit("Error: several machines need --machine.dist-url tcp://HOST:PORT")
-                url = Path(folder, "rendezvous").as_uri()
-            if on_host > 1:
-                torch.multiprocessing.spawn(
-                    _run_other_rank, (config, url), on_host - 1, join=False, daemon=True
-                )
-            signal_number = _run_rank(0, config, url)
+                url = Path(held.enter_context(tempfile.TemporaryDirectory()), "ranks").as_uri()
+            device = _device(config, 0)  # refuse too many GPUs before a process waits for one
+            if others:
+                arguments = config, url, start and start.path, device.type
+                torch.multiprocessing.spawn(_run_other, arguments, others, join=False, daemon=True)
+            signal_number = _run_rank(0, config, url, start, device)
         if signal_number:
             sys.exit(128 + signal_number)  # so that `ns-train && ns-export` does not go on
 
@@ -60,48 +68,68 @@ def plain_errors() -> Iterator[None]:
     """End with the message alone, for faults that a traceback would only bury."""
     try:
         yield
-    except (CaptureError, CheckpointError, FloatingPointError) as error:
+    except (*INPUT_FAULTS, FloatingPointError) as error:
         sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:  # ns-train would print one, and exit as if it had succeeded
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        sys.exit(
+            f"Error: out of memory. {error}\nGive a lower --pipeline.model.max-gaussians, or on a "
+            "GPU --pipeline.datamanager.cache-images cpu."
+        )
+    except KeyboardInterrupt:  # ns-train would print a traceback, and exit as if it had succeeded
         sys.exit(128 + signal.SIGINT)
 
 
-def _run_other_rank(index: int, config: GaussianTrainerConfig, url: str) -> None:
-    with plain_errors():
-        _run_rank(index + 1, config, url)
-
-
-def _run_rank(local_rank: int, config: GaussianTrainerConfig, url: str) -> int | None:
-    on_host, machines = config.process_counts()
-    device = _device(config, local_rank)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if on_host * machines == 1:
-        return _train(config, device, Ranks())
-    torch.set_num_threads(max(1, torch.get_num_threads() // on_host))
-    rank = config.machine.machine_rank * on_host + local_rank
-    if rank > 0:
-        config.vis = "tensorboard"  # no viewer; and nerfstudio's loggers run only on rank 0
-    with joined(url, rank, on_host * machines, on_host, device) as ranks:
-        return _train(config, device, ranks)
-
-
-def _train(config: GaussianTrainerConfig, device: torch.device, ranks: Ranks) -> int | None:
-    trainer = GaussianTrainer(config, device, ranks)
+def _validate(config: GaussianTrainerConfig) -> None:
     try:
+        config.validate()
+    except ValueError as error:
+        sys.exit(f"Error: {error}")
+
+
+def _run_other(
+    index: int, config: GaussianTrainerConfig, url: str, start: Path | None, device_type: Any
+) -> None:
+    config.machine.device_type = device_type  # all ranks use the first one's kind
+    with plain_errors():
+        device = _device(config, index + 1)
+        _run_rank(index + 1, config, url, checkpoint.read(start) if start else None, device)
+
+
+def _run_rank(
+    local_rank: int,
+    config: GaussianTrainerConfig,
+    url: str,
+    start: Checkpoint | None,
+    device: torch.device,
+) -> int | None:
+    """Returns the number of the signal that stopped the run."""
+    on_host, machines = config.machine.num_devices, config.machine.num_machines
+    with ExitStack() as held:
+        ranks = Ranks()
+        if on_host * machines > 1:
+            held.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(max(1, torch.get_num_threads() // on_host))
+            rank = config.machine.machine_rank * on_host + local_rank
+            ranks = held.enter_context(joined(url, rank, on_host * machines, on_host, device))
+        trainer = GaussianTrainer(config, device, ranks, start)
+        held.callback(trainer.shutdown)
         trainer.setup()
         trainer.train()
-    finally:
-        trainer.shutdown()
     return trainer.stopped_by if trainer.training_state != "completed" else None
 
 
 def _device(config: GaussianTrainerConfig, local_rank: int) -> torch.device:
-    wanted = config.machine.device_type
-    if wanted == "cpu" or backend.default_device().type == "cpu":
+    """This rank's device, made the current one before anything opens a context on another."""
+    wanted, needed = config.machine.device_type, config.machine.num_devices
+    if wanted == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if local_rank < count:
+        torch.cuda.set_device(local_rank)
+    if backend.default_device().type == "cpu":
         if wanted == "cuda":
             sys.exit("Error: CUDA cannot be used here; `aa-gaussians check` says why")
         return torch.device("cpu")
-    if local_rank >= (count := torch.cuda.device_count()):
-        sys.exit(f"Error: --machine.num-devices is {local_rank + 1}, but there are {count} GPUs")
+    if needed > count:
+        sys.exit(f"Error: --machine.num-devices is {needed}, but there are {count} GPUs")
     return torch.device("cuda", local_rank)

@@ -14,17 +14,21 @@ from nerfstudio.utils.rich_utils import CONSOLE
 from rich.progress import track
 from torch import Tensor
 from torchvision.utils import save_image
+from tyro.conf import Suppress
 
 from aa_gaussians.captures.photos import CaptureError
 from aa_gaussians.captures.views import View
 from aa_gaussians.evaluation.scores import Lpips, LpipsUnavailable
 from aa_gaussians.native import backend
+from aa_gaussians.protocol import Protocol
 from aa_gaussians.runs import checkpoint
+from aa_gaussians.runs.checkpoint import Checkpoint
+from aa_gaussians.runs.folder import checkpoint_path
 from aa_gaussians.studio.datamanager import PhotoDataManager, PhotoDataManagerConfig
 from aa_gaussians.studio.evaluation import Scored, score_view, summarise
 from aa_gaussians.studio.model import GaussianModel, GaussianModelConfig
 from aa_gaussians.studio.report import say
-from aa_gaussians.training.fitter import scene_from_state
+from aa_gaussians.studio.subclass import load_own_parameters
 
 
 @dataclass
@@ -36,6 +40,7 @@ class GaussianPipelineConfig(VanillaPipelineConfig):
     model: GaussianModelConfig = field(default_factory=GaussianModelConfig)
     as_published: bool = False
     """Use the paper's own recipe, filters, image pyramid and LPIPS, with nothing of ours added."""
+    checkpoint_file: Suppress[Path | None] = None  # of a run that is loaded to be shown
 
 
 class GaussianPipeline(VanillaPipeline):
@@ -49,10 +54,15 @@ class GaussianPipeline(VanillaPipeline):
         device: torch.device | str,
         test_mode: Literal["test", "val", "inference"] = "val",
         world_size: int = 1,
+        start: Checkpoint | None = None,
         **_: Any,
     ) -> None:
         Pipeline.__init__(self)
         self.config, self.test_mode, self.world_size = config, test_mode, world_size
+        if start is None and config.checkpoint_file:  # before nerfstudio loads it, unchecked
+            start = checkpoint.read(config.checkpoint_file)
+        self._start = start
+        self.protocol = start.protocol if start else Protocol.of(config.as_published)
         device = torch.device(device)
         if device.type == "cuda" and backend.default_device().type != "cuda":
             device = torch.device("cpu")  # nerfstudio asks only whether torch can use the GPU
@@ -65,14 +75,23 @@ class GaussianPipeline(VanillaPipeline):
         ).to(device)
 
     def load_pipeline(self, loaded_state: dict[str, Any], step: int) -> None:
-        checkpoint.check_version(loaded_state, f"The checkpoint of step {step}")
-        scene = scene_from_state(loaded_state["fitter"]).to(self.device)
-        self.model.show(scene, loaded_state["background"])
-        if "poses" in loaded_state:
-            self.model.show_poses(loaded_state["poses"]["table"])
+        """Show the checkpoint of that step, from the file where it is known, as that is checked."""
+        stored = self._start
+        if stored is None:
+            stored = Checkpoint.of(loaded_state, Path(f"The checkpoint of step {step}"))
+        elif stored.step != step:
+            stored = checkpoint.read(checkpoint_path(stored.path.parent, step))
+        state = stored.state
+        self.model.show(stored.scene().to(self.device), state["background"])
+        if "poses" in state:
+            self.model.show_poses(state["poses"]["table"])
+        load_own_parameters(self.model, state.get("subclass"))
 
     def get_param_groups(self) -> dict[str, list]:
-        return {}
+        return self.model.get_param_groups()
+
+    def get_training_callbacks(self, training_callback_attributes: Any) -> list:
+        return self.model.get_training_callbacks(training_callback_attributes)
 
     @cached_property
     def lpips(self) -> Lpips | None:

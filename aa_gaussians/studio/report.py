@@ -2,29 +2,61 @@
 
 from __future__ import annotations
 
+import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 from nerfstudio.utils.rich_utils import CONSOLE
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
+
+from aa_gaussians.runs.folder import CONFIG
 
 _SECONDS_PER_LINE = 10.0
 
 
 def say(message: str, style: str | None = None) -> None:
     """Print text as it is: a path in it is neither wrapped nor taken for markup."""
-    CONSOLE.print(message, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    with suppress(OSError):  # a terminal that has closed must not keep a run from saving
+        CONSOLE.print(
+            message, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+
+
+def warn(message: str) -> None:
+    say(message, "yellow")
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Leave out nerfstudio's remarks on its own workings."""
+    with CONSOLE.capture():
+        yield
+
+
+def print_next_commands(folder: Path) -> None:
+    config = shlex.quote(str(folder / CONFIG))
+    say(f"Training finished. Config file: {folder / CONFIG}", "bold green")
+    say(f"View it:   ns-viewer --load-config {config}")
+    say(f"Export it: aa-gaussians export {shlex.quote(str(folder))} scene.ply")
+
+
+def print_how_to_resume(method_name: str, folder: Path) -> None:
+    say(f"ns-train {method_name} --load-config {shlex.quote(str(folder / CONFIG))}")
 
 
 def print_scores(scores: dict[str, float], levels: Sequence[int], views: int) -> None:
     suffixes = {f"1/{level}": f"_d{level}" for level in sorted(set(levels))} | {"mean": ""}
     table = Table(f"{views} eval views", *suffixes)
-    for name, digits in (("psnr", 2), ("ssim", 4), ("lpips", 4)):
-        if name in scores:
-            values = [scores.get(name + suffix) for suffix in suffixes.values()]
-            table.add_row(name.upper(), *("" if v is None else f"{v:.{digits}f}" for v in values))
+    for prefix in ("", "cc_"):
+        for name, digits in (("psnr", 2), ("ssim", 4), ("lpips", 4)):
+            values = [scores.get(prefix + name + suffix) for suffix in suffixes.values()]
+            if any(value is not None for value in values):
+                cells = ("" if value is None else f"{value:.{digits}f}" for value in values)
+                table.add_row(prefix + name, *cells)
     CONSOLE.print(table)
 
 
@@ -50,7 +82,8 @@ class TrainingProgress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._bar.stop()
+        with suppress(OSError):  # the terminal has closed
+            self._bar.stop()
 
     def update(self, done: int, loss: float, gaussians: int, step_seconds: float) -> None:
         status = f"loss {loss:.4f}, {gaussians:,} Gaussians, {step_seconds * 1e3:.1f} ms a step"

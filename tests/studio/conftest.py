@@ -3,6 +3,8 @@ import pytest
 import runs
 import torch
 
+from aa_gaussians.studio.fit import Fit
+
 
 @pytest.fixture(autouse=True)
 def _no_downloads_and_one_thread(monkeypatch, tmp_path):
@@ -12,6 +14,20 @@ def _no_downloads_and_one_thread(monkeypatch, tmp_path):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def after_step(monkeypatch):
+    """Arranges for `action(loop)` to run once a step is done."""
+    actions, step = {}, Fit.step
+
+    def step_then_act(loop):
+        result = step(loop)
+        actions.pop(loop.fitter.steps_done, lambda loop: None)(loop)
+        return result
+
+    monkeypatch.setattr(Fit, "step", step_then_act)
+    return actions.__setitem__
 
 
 @pytest.fixture(scope="session")

@@ -4,20 +4,22 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 from copy import deepcopy
 from functools import cache, reduce
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from nerfstudio.configs.method_configs import all_methods
 from nerfstudio.scripts import train as ns_train
 from nerfstudio.scripts.eval import ComputePSNR
-from nerfstudio.utils import writer
 
 from aa_gaussians import Camera, render
 from aa_gaussians.demo.scene import orbit, trace
 from aa_gaussians.runs import checkpoint
+from aa_gaussians.runs.folder import find_checkpoint
 
 STEPS = 200
 BRISK = {
@@ -54,10 +56,7 @@ def configured(data, output, method="mip-splatting", steps=STEPS, recipe=BRISK, 
 def train(data, output, *args, **flags):
     """Returns the run's folder."""
     config = configured(data, output, *args, **flags)
-    try:
-        ns_train.main(config)
-    finally:
-        writer.EVENT_WRITERS.clear()
+    ns_train.main(config)
     return config.get_base_dir()
 
 
@@ -66,10 +65,13 @@ def resume(run):
     method = re.search(r"^method_name: (.*)", (run / "config.yml").read_text(), re.M)[1]
     config = deepcopy(all_methods[method])
     config.load_config = run / "config.yml"
-    try:
-        ns_train.main(config)
-    finally:
-        writer.EVENT_WRITERS.clear()
+    ns_train.main(config)
+
+
+def typed(line):
+    """Runs `ns-train` with this command line."""
+    with patch.object(sys, "argv", ["ns-train", *shlex.split(line)]):
+        ns_train.entrypoint()
 
 
 def evaluate(run, **options):
@@ -95,13 +97,14 @@ def one_thread():
 
 
 def last_state(run):
-    return checkpoint.read(checkpoint.checkpoints_in(run / "nerfstudio_models")[-1])
+    last = checkpoint.read(find_checkpoint(run))
+    return last.step, last.state
 
 
 def assert_same(state, other):
     if isinstance(state, dict):
         assert state.keys() == other.keys()
-        for key in state:
+        for key in state.keys() - {"--resumed-from"}:
             assert_same(state[key], other[key])
     elif isinstance(state, torch.Tensor):
         assert torch.equal(state, other)

@@ -13,26 +13,11 @@ import captures
 import pytest
 import runs
 import torch
+from nerfstudio.utils.eval_utils import eval_setup
 from runs import assert_same, evaluate, last_state, train
 
 from aa_gaussians.runs import checkpoint
 from aa_gaussians.runs.checkpoint import CheckpointError, load_run
-from aa_gaussians.studio.fit import Fit
-
-
-@pytest.fixture
-def after_step(monkeypatch):
-    """Arranges for `action(fit)` to run once a step is done."""
-    actions, step = {}, Fit.step
-
-    def step_then_act(fit):
-        result = step(fit)
-        actions.pop(fit.fitter.steps_done, lambda fit: None)(fit)
-        return result
-
-    monkeypatch.setattr(Fit, "step", step_then_act)
-    return actions.__setitem__
-
 
 EVERYTHING = {
     "data__train_downscales": (1, 2),
@@ -111,7 +96,7 @@ def test_a_failing_viewer_does_not_end_the_run(plain, monkeypatch, tmp_path):
     monkeypatch.setattr("nerfstudio.engine.trainer.ViewerState", viewer := MagicMock())
     viewer.return_value.update_scene.side_effect = KeyError("a browser left")
     assert load_run(train(plain, tmp_path, steps=3, vis="viewer")).step == 2
-    assert viewer.return_value.update_scene.call_count == 3
+    assert viewer.return_value.update_scene.call_count == 4  # and once before them
 
 
 def test_an_unreadable_photo_stops_the_run_with_its_progress_saved(plain, after_step, tmp_path):
@@ -120,6 +105,52 @@ def test_an_unreadable_photo_stops_the_run_with_its_progress_saved(plain, after_
     with pytest.raises(SystemExit, match=r"004.png cannot be read"):
         train(data, tmp_path, data__cache_gigabytes=0)
     assert load_run(tmp_path / "data/mip-splatting/run").step >= 24
+
+
+def _raise(error):
+    def fail(loop):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("action", "ending", "message"),
+    [
+        (lambda loop: signal.raise_signal(signal.SIGHUP), SystemExit, "129"),
+        (lambda loop: signal.raise_signal(signal.SIGUSR1), SystemExit, "138"),
+        (_raise(torch.OutOfMemoryError("CUDA")), SystemExit, "out of memory.*\n.*max-gaussians"),
+        (_raise(BrokenPipeError()), BrokenPipeError, None),
+        (_raise(KeyError("a bug")), KeyError, "a bug"),
+    ],
+)
+def test_a_hang_up_or_any_error_saves_first(
+    action, ending, message, plain, after_step, tmp_path, capsys
+):
+    after_step(7, action)
+    with pytest.raises(ending, match=message):
+        train(plain, tmp_path)
+    assert load_run(tmp_path / "plain/mip-splatting/run").step == 6
+    assert "ns-train mip-splatting --load-config" in capsys.readouterr().out
+
+
+def test_under_nohup_a_hang_up_is_ignored(plain, after_step, tmp_path):
+    after_step(3, lambda loop: signal.raise_signal(signal.SIGHUP))
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert load_run(train(plain, tmp_path, steps=6)).step == 5
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_an_unreadable_eval_photo_stops_the_run_with_its_progress_saved(plain, plain_run, tmp_path):
+    data = Path(shutil.copytree(plain, tmp_path / "data"))
+    capture = eval_setup(plain_run / "config.yml")[1].datamanager.capture
+    photo = data / "images" / capture.evaluation[0].path.name
+    photo.write_bytes(photo.read_bytes()[:200])
+    with pytest.raises(SystemExit, match=rf"{photo.name} cannot be read"):
+        train(data, tmp_path, steps_per_eval_image=10)
+    assert load_run(tmp_path / "data/mip-splatting/run").step == 9
 
 
 def _poison(count):
@@ -171,7 +202,9 @@ def test_bad_checkpoints_are_refused_and_run_no_code(plain, plain_run, tmp_path)
     path, marker = tmp_path / "step-000000001.ckpt", tmp_path / "ran"
     contents = {
         "more than tensors and plain values": {"step": 1, "pipeline": _RunsCode(marker)},
-        "has format version 99; this aa-gaussians reads 1": {"pipeline": {"format_version": 99}},
+        "has format version 99; this aa-gaussians reads 1 to 2": {
+            "pipeline": {"format_version": 99}
+        },
         "was not written by aa-gaussians": {"step": 1, "pipeline": {"_model.means": torch.ones(3)}},
     }
     for message, content in contents.items():
@@ -210,3 +243,4 @@ def test_a_run_is_not_overwritten_or_resumed_on_other_data(plain, plain_run, tmp
 def test_a_bad_flag_is_named(flags, message, plain, tmp_path):
     with pytest.raises(SystemExit, match=message):
         train(plain, tmp_path, **flags)
+    assert not any(tmp_path.iterdir())
