@@ -66,3 +66,6 @@ elseif(AAG_EMULATOR)
   target_compile_options(_emulated PRIVATE $<$<NOT:$<BOOL:${AAG_SANITIZE}>>:-O1>
     -Wno-unknown-pragmas -U_FORTIFY_SOURCE -fcf-protection=none)
 endif()
+
+# Python reads this only at the top of site-packages.
+install(FILES aa_gaussians/studio/compat/aa-gaussians.pth DESTINATION .)

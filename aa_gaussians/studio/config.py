@@ -23,6 +23,7 @@ from aa_gaussians.method import TRAITS, MethodName
 from aa_gaussians.runs.folder import CONFIG
 from aa_gaussians.studio.compat.auto_device import accept_auto
 from aa_gaussians.studio.compat.config_origin import config_origin
+from aa_gaussians.studio.compat.external_methods import list_external_methods_quickly
 from aa_gaussians.studio.compat.one_process import hide_process_counts
 from aa_gaussians.studio.compat.viewer_address import LOOPBACK, private_by_default
 from aa_gaussians.studio.launch import Launcher
@@ -36,6 +37,7 @@ RENDER_METHODS: dict[str, MethodName] = {
 }
 
 accept_auto()
+list_external_methods_quickly()
 
 
 @dataclass

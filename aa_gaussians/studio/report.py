@@ -56,7 +56,7 @@ def print_scores(scores: dict[str, float], levels: Sequence[int], views: int) ->
             values = [scores.get(prefix + name + suffix) for suffix in suffixes.values()]
             if any(value is not None for value in values):
                 cells = ("" if value is None else f"{value:.{digits}f}" for value in values)
-                table.add_row(prefix + name, *cells)
+                table.add_row(prefix + name if prefix else name.upper(), *cells)
     CONSOLE.print(table)
 
 
