@@ -11,7 +11,10 @@ from typing import Annotated, Literal
 
 import tyro
 
+from aa_gaussians.method import MethodName
+
 Viewer = Literal["as-trained", "0.1", "0.3", "none"]
+Triple = tuple[float, float, float]
 
 
 def demo(output_dir: Path = Path("aa-gaussians-demo"), steps: int = 2000, size: int = 256) -> None:
@@ -62,40 +65,86 @@ def view(file: Path, /, host: str = "127.0.0.1", port: int = 7007) -> None:
 
 
 def export(
-    run: Annotated[Path, tyro.conf.arg(metavar="RUN")],
-    output: Annotated[Path, tyro.conf.arg(metavar="FILE")],
+    source: Annotated[Path, tyro.conf.arg(metavar="RUN_OR_FILE")],
+    output: Annotated[Path, tyro.conf.arg(metavar="OUT")],
     /,
-    lossless: bool = False,
+    max_gaussians: int | None = None,
+    max_megabytes: float | None = None,
+    levels: int = 0,
+    sh_degree: int | None = None,
+    crop_centre: Triple | None = None,
+    crop_size: Triple | None = None,
+    crop_turn: Triple | None = None,
+    remove_floaters: bool = False,
+    coordinates: Literal["dataset", "model", "upright"] = "dataset",
     viewer: Annotated[Viewer, tyro.conf.arg(name="for")] = "as-trained",
-    coordinates: Literal["dataset", "model"] = "dataset",
-    steps: int = 1000,
+    lossless: bool = False,
+    steps: int | None = None,
+    method: MethodName | None = None,
+    spz_version: Literal[3, 4] = 3,
 ) -> None:
-    """Write a trained scene as a PLY or an SPZ. The dataset is not needed.
+    """Write a run or a splat file in any format, cropped or shrunk. The dataset is not needed.
 
     Args:
-        run: A run's folder, its config.yml, or a checkpoint.
-        output: The file to write, ending in .ply or .spz.
-        lossless: Keep the 3D filter in a filter_3D column, where by default it is baked in.
+        source: A run's folder, its config.yml or a checkpoint; or any splat file.
+        output: The file to write: .ply, .compressed.ply, .spz, .sog, .glb or .gltf.
+        max_gaussians: Keep the Gaussians that add most to the images, and refit them.
+        max_megabytes: The same, with as many as fit in a file of this size.
+        levels: Also write this many coarser levels, each with a quarter of the Gaussians of the
+            last, as NAME.lod1.ply and so on, and all of them as a streamed SOG in NAME.lod/.
+        sh_degree: Lower the degree of view-dependent colour to this, and refit.
+        crop_centre: The centre of a box to crop to, in the coordinates that are written.
+        crop_size: The lengths of that box's sides.
+        crop_turn: Degrees by which that box is turned about x, then y, then z.
+        remove_floaters: Leave out specks in the air, and what veils a training camera.
+        coordinates: The dataset's own; the centred and rescaled ones that training uses; or
+            centred, rescaled and levelled, with -y up as web viewers expect.
         viewer: Adapt to viewers with this 2D filter, or none: 0.1 (Brush, PlayCanvas), 0.3 (Spark).
-        coordinates: The dataset's own, or the turned and rescaled ones that nerfstudio trains in.
-        steps: The length of the fit that --for runs.
+        lossless: Keep the 3D filter in a filter_3D column, where by default it is baked in.
+        steps: The length of each fit. By default 2000 for a budget or a level, else 1000.
+        method: How a file that does not name its method was trained.
+        spz_version: Version 4 is smaller, and fewer viewers open it.
     """
-    from aa_gaussians.export.run import export_run
-    from aa_gaussians.runs.checkpoint import load_run
+    if (crop_centre is None) != (crop_size is None) or (crop_turn and not crop_size):
+        raise ValueError("a crop box needs both --crop-centre and --crop-size")
 
-    target = None if viewer == "as-trained" else viewer
-    export_run(load_run(run), output, lossless, target, coordinates == "dataset", steps)
+    from aa_gaussians.export import pipeline
+    from aa_gaussians.export.box import Box
+    from aa_gaussians.export.options import Options
+    from aa_gaussians.export.source import Source
+
+    box = None
+    if crop_centre and crop_size:
+        box = Box.from_degrees(crop_centre, crop_size, crop_turn or (0, 0, 0))
+    options = Options(
+        lossless=lossless,
+        viewer=None if viewer == "as-trained" else viewer,
+        coordinates=coordinates,
+        box=box,
+        remove_floaters=remove_floaters,
+        sh_degree=sh_degree,
+        max_gaussians=max_gaussians,
+        max_megabytes=max_megabytes,
+        levels=levels,
+        steps=steps,
+        spz_version=spz_version,
+    )
+    options.check(output)
+    pipeline.export(Source.read(source, method), output, options)
 
 
 def main(args: Sequence[str] | None = None) -> None:
     try:
-        tyro.extras.subcommand_cli_from_dict(
-            {"demo": demo, "check": check, "view": view, "export": export},
-            prog="aa-gaussians",
-            description="What the ns-* commands cannot do for anti-aliased Gaussian splatting.",
-            args=args,
-            config=(tyro.conf.FlagCreatePairsOff,),
-        )
+        with warnings.catch_warnings():
+            # A warning is for the user, who has no use for its place in the source.
+            warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
+            tyro.extras.subcommand_cli_from_dict(
+                {"demo": demo, "check": check, "view": view, "export": export},
+                prog="aa-gaussians",
+                description="What the ns-* commands cannot do for anti-aliased Gaussian splatting.",
+                args=args,
+                config=(tyro.conf.FlagCreatePairsOff,),
+            )
     except (ValueError, OSError) as error:
         sys.exit(f"aa-gaussians: {error}")
     except KeyboardInterrupt:

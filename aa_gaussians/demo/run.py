@@ -8,7 +8,8 @@ from pathlib import Path
 
 from aa_gaussians.demo.picture import comparison
 from aa_gaussians.demo.scene import orbit, write_dataset, write_points
-from aa_gaussians.export.run import export_run, to_dataset
+from aa_gaussians.export.pipeline import export_run
+from aa_gaussians.export.source import to_dataset
 from aa_gaussians.method import MethodName
 from aa_gaussians.native.backend import default_device
 from aa_gaussians.runs.checkpoint import load_run

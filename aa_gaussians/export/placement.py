@@ -24,6 +24,12 @@ class Similarity:
     def identity() -> Similarity:
         return Similarity(torch.eye(3).double(), torch.zeros(3).double())
 
+    @staticmethod
+    def to_model(transform: Tensor, scale: float) -> Similarity:
+        """From a dataset to its model, in which its point p lies at scale * transform @ [p, 1]."""
+        transform = transform.double()
+        return Similarity(transform[:, :3], scale * transform[:, 3], scale)
+
     def inverse(self) -> Similarity:
         turn = self.turn.inverse()  # a transpose would carry float32's rounding into a far shift
         return Similarity(turn, -turn @ self.shift / self.scale, 1 / self.scale)
@@ -33,7 +39,9 @@ class Similarity:
         return self.scale * points.double() @ self.turn.T + self.shift
 
     def __call__(self, scene: Gaussians) -> Gaussians:
-        """The CPU scene with its positions, rotations, sizes, SH and sampling rates moved."""
+        """The CPU scene with its positions, rotations, sizes, SH, sampling rates and up moved."""
+        if self.scale == 1 and not self.shift.any() and self.turn.equal(torch.eye(3).double()):
+            return scene
         # A Gaussian is its own mirror image through its centre, so -turn does as well as turn.
         proper = self.turn * self.turn.det().sign()
         x, y, z, w = Rotation.from_matrix(proper.numpy()).as_quat().tolist()
@@ -42,6 +50,7 @@ class Similarity:
             _sh_rotation(self.turn, scene.sh_degree).T.contiguous(), torch.eye(3)
         )
         rates, lowest = scene.sampling_rates, scene.lowest_rates
+        up = None if scene.up is None else self.turn @ self.turn.new_tensor(scene.up)
         return replace(
             scene,
             means=self.points(scene.means).float(),
@@ -50,6 +59,7 @@ class Similarity:
             sh=(scene.sh.flatten(1) @ by_channel).reshape(scene.sh.shape),
             sampling_rates=None if rates is None else rates / self.scale,
             lowest_rates=None if lowest is None else lowest / self.scale,
+            up=None if up is None else tuple(up.tolist()),
         )
 
 

@@ -12,31 +12,35 @@ _FAINTEST = 1 / 255
 
 def needs_rates(method: Method | None) -> bool:
     """Whether the method's filter depends on the view, so that it cannot be baked."""
-    return method is not None and method.name == "aaa" and method.filter_3d
+    return method is not None and method.filter == "adaptive"
 
 
-def portable(scene: Gaussians, lossless: bool = False) -> Gaussians:
-    """The scene with its 3D filter baked in where that can be done, less what no view shows.
+def baked(scene: Gaussians) -> Gaussians:
+    """The scene with its 3D filter baked in and no sampling rates, where that can be done."""
+    if needs_rates(scene.method):
+        return scene
+    if (scene.method or Method()).smooths:
+        scene = scene.baked()
+    return replace(scene, sampling_rates=None, lowest_rates=None)
 
-    With `lossless`, values stay unfiltered and keep their sampling rates.
-    """
-    if not lossless and not needs_rates(scene.method):
-        smooths = (scene.method or Method()).smooths
-        scene = scene.baked() if smooths else scene
-        scene = replace(scene, sampling_rates=None, lowest_rates=None)
+
+def drawable(scene: Gaussians, keep_faint: bool = False) -> Gaussians:
+    """The scene less the Gaussians that no view shows. It says how many of those there were."""
     kept = scene.finite_rows()
     if broken := int((~kept).sum()):
         print(f"Left out {broken:,} Gaussians with non-finite values.")
-    if not lossless:
-        kept &= scene.opacities >= _FAINTEST
-    if not kept.any():
+    visible = kept & (baked(scene).opacities >= _FAINTEST)
+    if not visible.any():
         raise ValueError("there is no visible Gaussian to write")
+    if not keep_faint and (faint := int((kept & ~visible).sum())):
+        print(f"Left out {faint:,} Gaussians that are too faint to be drawn.")
+        kept = visible
     return scene if kept.all() else scene[kept]
 
 
 def viewer_note(method: Method | None) -> str | None:
     """One line of warning if no other viewer knows the method."""
-    if method is None or method.name not in ("analytic", "aaa"):
+    if method is None or method.traits.portable:
         return None
     return (
         f"Other viewers do not know {method.name} and will draw this file differently: open it "

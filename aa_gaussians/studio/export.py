@@ -1,25 +1,23 @@
-"""Makes the stock `ns-export gaussian-splat` write our PLY."""
+"""What `ns-export gaussian-splat` needs of a model."""
 
 from __future__ import annotations
 
-import inspect
-import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nerfstudio.data.scene_box import OrientedBox
 from nerfstudio.models.splatfacto import SplatfactoModel
 from torch import Tensor
 
-from aa_gaussians.export.portable import portable, viewer_note
-from aa_gaussians.formats import save
-from aa_gaussians.formats.common import up_comments
-from aa_gaussians.formats.files import replacing
+from aa_gaussians.atomic import replacing
+from aa_gaussians.export.guard import check_replaceable
+from aa_gaussians.export.portable import baked, drawable, viewer_note
 from aa_gaussians.formats.ply import write_rgb_ply
 from aa_gaussians.gaussians import SH_C0, Gaussians
-from aa_gaussians.viewing.frames import inside_box
+from aa_gaussians.studio.compat.ply_export import take_over_ply_export
 
-_Z_UP = up_comments([0.0, 0.0, 1.0])
+_LEAST = 1e-7
+"""Keeps logarithms finite, as nerfstudio drops a Gaussian that has an infinite value."""
 
 
 class ExportableModel(SplatfactoModel):
@@ -27,19 +25,36 @@ class ExportableModel(SplatfactoModel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _wrap_ply_writer()
+        take_over_ply_export(self)
 
     def scene(self) -> Gaussians:
         """The Gaussians as they are now, detached, with the method that draws them."""
         raise NotImplementedError
 
-    def _filtered(self) -> Gaussians:
-        scene = self.scene()
-        return scene.baked() if scene.method and scene.method.smooths else scene
+    def write_ply(self, path: Path, rows: Tensor, plain_colours: bool) -> None:
+        """Write the Gaussians that `ns-export` has chosen, [N], in the model's coordinates."""
+        from aa_gaussians.export.pipeline import export_scene  # every ns-train imports this module
+
+        scene = self.scene().to("cpu")[rows]
+        scene = replace(scene, up=scene.up or (0.0, 0.0, 1.0))
+        try:
+            if not plain_colours:
+                export_scene(scene, path)
+                return
+            check_replaceable(path)
+            scene = baked(drawable(scene))
+            with replacing(path) as stream:
+                write_rgb_ply(scene, stream)
+        except (ValueError, OSError) as error:
+            raise SystemExit(f"Nothing was exported: {error}") from error
+        print(f"Wrote {len(scene):,} Gaussians to {path}")
+        if note := viewer_note(scene.method):
+            print(note)
 
     @property
     def means(self) -> Tensor:
-        return self.scene().means
+        """One NaN among these would make `ns-export` drop every Gaussian."""
+        return self.scene().means.nan_to_num()
 
     @property
     def quats(self) -> Tensor:
@@ -47,11 +62,11 @@ class ExportableModel(SplatfactoModel):
 
     @property
     def scales(self) -> Tensor:
-        return self._filtered().scales.log()
+        return baked(self.scene()).scales.clamp_min(_LEAST**4).log()
 
     @property
     def opacities(self) -> Tensor:
-        return self._filtered().opacities.logit()[:, None]
+        return baked(self.scene()).opacities.logit(_LEAST)[:, None]
 
     @property
     def features_dc(self) -> Tensor:
@@ -67,52 +82,8 @@ class ExportableModel(SplatfactoModel):
 
     @property
     def shs_rest(self) -> Tensor:
-        """Empty. Only ns-export reads this, to gather columns that our writer does not use."""
-        return self.features_rest[:, :0]
+        return self.features_rest
 
     @property
     def colors(self) -> Tensor:
         return SH_C0 * self.features_dc + 0.5
-
-
-def _wrap_ply_writer() -> None:
-    """Replace `ExportGaussianSplat.write_ply` for our models, where that command is running.
-
-    It has no hook for a header comment or another column, takes 35 s a million Gaussians, and
-    drops them all if one mean is NaN. It is given neither the model nor the options, so the
-    wrapper takes both from its caller. Other models still get the stock writer.
-    """
-    for name in ("nerfstudio.scripts.exporter", "__main__"):
-        exporter = getattr(sys.modules.get(name), "ExportGaussianSplat", None)
-        if exporter is not None and not isinstance(exporter.write_ply, _PlyWriter):
-            exporter.write_ply = _PlyWriter(exporter.write_ply)
-
-
-class _PlyWriter:
-    def __init__(self, stock: Any) -> None:
-        self._stock = stock
-
-    def __call__(self, filename: str, count: int, map_to_tensors: Any) -> None:
-        frame = inspect.currentframe()
-        caller = frame.f_back.f_locals if frame and frame.f_back else {}
-        model, options = caller.get("model"), caller.get("self")
-        if not isinstance(model, ExportableModel) or options is None:
-            self._stock(filename, count, map_to_tensors)
-            return
-        scene, path = model.scene(), Path(filename)
-        box = (options.obb_center, options.obb_rotation, options.obb_scale)
-        if None not in box:
-            crop = OrientedBox.from_params(*box)
-            scene = scene[inside_box(scene, crop.R, crop.T, crop.S)]
-        try:
-            scene = portable(scene)
-            if options.ply_color_mode == "rgb":
-                with replacing(path) as stream:
-                    write_rgb_ply(scene.to("cpu"), stream, _Z_UP)
-            else:
-                save(scene, path, _Z_UP)
-        except (ValueError, OSError) as error:
-            raise SystemExit(f"Nothing was exported: {error}") from error
-        print(f"Wrote {len(scene):,} Gaussians to {path}")
-        if note := viewer_note(scene.method):
-            print(note)

@@ -4,12 +4,12 @@ import torch
 
 from aa_gaussians import Gaussians
 from aa_gaussians.demo.scene import surface_points
+from aa_gaussians.evaluation import scores
 from aa_gaussians.gaussians import SH_C0
 
 
 def psnr(first, second):
-    error = (first.clamp(0, 1) - second.clamp(0, 1)).square().mean()
-    return float(-10 * error.clamp_min(1e-12).log10())
+    return scores.psnr(first.clamp(0, 1), second.clamp(0, 1))
 
 
 def speckled(method=None, count=3000):

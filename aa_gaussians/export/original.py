@@ -1,0 +1,107 @@
+"""The full model, as the truth that an export is fitted to and scored against."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from aa_gaussians.camera import Camera
+from aa_gaussians.evaluation.scores import psnr
+from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.rendering.render import average_down, render
+
+_NUDGE = 0.03
+"""Views are moved off the cameras' poses by about this fraction of their distance to the scene."""
+_SCORED_VIEWS = 12
+_FITTED_VIEWS = 600
+_CACHE_BYTES = 1 << 30
+
+
+def overall(psnrs: Tensor) -> float:
+    """The PSNR of the views' mean error, which a view that happens to be empty hardly raises."""
+    return float(-10 * (10 ** (-psnrs.double() / 10)).mean().log10())
+
+
+class Original:
+    """A model's own images, from views near some cameras.
+
+    At level n a view has 2^n times fewer pixels along each side, and each of them is the mean of
+    the model's pixels that it covers.
+    """
+
+    def __init__(self, model: Gaussians, cameras: Sequence[Camera]) -> None:
+        self.model, self.cameras = model, cameras
+        self.background = model.background or (0.0, 0.0, 0.0)
+        self._sample = model.means[:: max(1, len(model) // 2000)].cpu()
+        self._cache: dict[int, Tensor] = {}
+        self._room = _CACHE_BYTES
+
+    def views(self, count: int, seed: int) -> list[Camera]:
+        """Views spread over the cameras, each moved a little so that no two share their pixels."""
+        generator = torch.Generator().manual_seed(seed)
+        phase = float(torch.rand((), generator=generator))
+        views = []
+        for index in range(count):
+            camera = self.cameras[int((index + phase) * len(self.cameras) / count)]
+            distance = (self._sample - camera.position).norm(dim=1).median()
+            viewmat = camera.viewmat.clone()
+            viewmat[:3, 3] += _NUDGE * distance * torch.randn(3, generator=generator)
+            views.append(replace(camera, viewmat=viewmat))
+        return views
+
+    def psnrs(self, scene: Gaussians, level: int = 0) -> Tensor:
+        """The scene against the model, in each of some views that no fit sees."""
+        scene = scene.to(self.model.means.device)
+        scores = []
+        for view, truth in self._scored:
+            coarse = view.scaled(0.5**level)
+            image = render(scene, coarse, background=self.background).rgb.clamp(0, 1)
+            scores.append(psnr(image, average_down(truth, 1 << level)))
+        return torch.tensor(scores)
+
+    def psnr(self, scene: Gaussians, level: int = 0) -> float:
+        return overall(self.psnrs(scene, level))
+
+    def lessons(self, level: int, seed: int) -> Iterator[tuple[Camera, Tensor, list[float]]]:
+        """Views to fit to, without end: a camera, its image, and the colour behind the scene."""
+        generator, side = torch.Generator().manual_seed(seed), 1 << level
+        while True:
+            for index in torch.randperm(len(self._fitted), generator=generator).tolist():
+                view, rgba = self._fitted[index], self._rgba(index)
+                # Each way to group the pixels is another view, for nothing.
+                left, top = (
+                    int(torch.randint(min(side, size - side + 1), (), generator=generator))
+                    for size in (view.width, view.height)
+                )
+                K = view.K.clone()
+                K[:2, 2] -= K.new_tensor([left, top])
+                view = replace(view, K=K, width=view.width - left, height=view.height - top)
+                rgba = rgba[top:, left:].float()
+                rgba = average_down(rgba, side) if level else rgba
+                behind = torch.rand(3, generator=generator)  # a viewer's may be any colour
+                image = rgba[..., :3].addcmul(1 - rgba[..., 3:], behind.to(rgba))
+                yield view.scaled(1 / side), image, behind.tolist()
+
+    @cached_property
+    def _fitted(self) -> list[Camera]:
+        return self.views(max(_FITTED_VIEWS, len(self.cameras)), seed=0)
+
+    @cached_property
+    def _scored(self) -> list[tuple[Camera, Tensor]]:
+        return [
+            (view, render(self.model, view, background=self.background).rgb.clamp(0, 1))
+            for view in self.views(_SCORED_VIEWS, seed=1)
+        ]
+
+    def _rgba(self, index: int) -> Tensor:
+        if index in self._cache:
+            return self._cache[index]
+        image = render(self.model, self._fitted[index])
+        rgba = torch.cat([image.rgb, image.alpha[..., None]], dim=2).half()
+        if rgba.nbytes <= self._room:
+            self._cache[index], self._room = rgba, self._room - rgba.nbytes
+        return rgba
