@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
-from aa_gaussians.captures.pyramid import downscale, downscale_mask
+from aa_gaussians.captures.pyramid import downscale_depth, downscale_mask
 from aa_gaussians.captures.views import View
 from aa_gaussians.native.memory import available_bytes
 
@@ -25,6 +25,7 @@ class Target(NamedTuple):
     camera: Camera
     image: Tensor  # uint8 [H, W, 3], or [H, W, 4] with straight alpha
     mask: Tensor | None  # bool [H, W], True to keep
+    depth: Tensor | None = None  # float32 [H, W] in the model's units, 0 where unknown
 
 
 class ImageCache:
@@ -39,14 +40,15 @@ class ImageCache:
         views: Sequence[View],
         levels: Iterable[int],
         device: torch.device,
-        as_published: bool = False,
+        *,
         budget: int | None = None,
         on_device: bool = True,
         workers: int | None = None,
         ranks_on_host: int = 1,
+        depth: bool = False,
     ) -> None:
         self._views, self._levels = views, sorted(set(levels))
-        self._device, self._as_published = device, as_published
+        self._device, self._with_depth = device, depth
         sizes = [self._bytes(view) for view in views]
         self.total_bytes = sum(sizes)
         fits_device = self.total_bytes <= _SHARE_OF_MEMORY * available_bytes(device)
@@ -87,19 +89,23 @@ class ImageCache:
 
     def _bytes(self, view: View) -> int:
         masked = view.photo.mask_path is not None or view.photo.lens.projection == "fisheye"
-        size = view.camera.width * view.camera.height * (3 + view.photo.has_alpha + masked)
+        has_depth = self._with_depth and view.photo.depth_path is not None
+        pixel = 3 + view.photo.has_alpha + masked + 4 * has_depth
+        size = view.camera.width * view.camera.height * pixel
         return sum(size // level**2 for level in self._levels)
 
     def _load(self, index: int) -> dict[int, Target]:
         view = self._views[index]
         image, mask = view.read()
+        depth = view.read_depth() if self._with_depth else None
         levels = {}
         for level in self._levels:
             kept = downscale_mask(mask, level)
             target = Target(
                 view.camera.scaled(1 / level),
-                torch.from_numpy(downscale(image, level, self._as_published)),
+                torch.from_numpy(view.photo.downscale(image, level)),
                 None if kept is None else torch.from_numpy(kept),
+                None if depth is None else torch.from_numpy(downscale_depth(depth, level)),
             )
             levels[level] = self._upload(target) if self._on_gpu else target
         return levels
@@ -108,5 +114,5 @@ class ImageCache:
         def upload(tensor: Tensor) -> Tensor:  # only a copy from pinned memory does not wait
             return tensor.pin_memory().to(self._device, non_blocking=True)
 
-        mask = None if target.mask is None else upload(target.mask)
-        return Target(target.camera, upload(target.image), mask)
+        mask, depth = (None if each is None else upload(each) for each in target[2:])
+        return Target(target.camera, upload(target.image), mask, depth)

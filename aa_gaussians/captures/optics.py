@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 import cv2
 import numpy as np
@@ -43,10 +44,29 @@ class Lens:
     radial: tuple[float, ...] = ()  # coefficients of r^2, r^4, ...
     tangential: tuple[float, float] = (0.0, 0.0)  # OpenCV's p1, p2
     image_circle: float | None = None  # a fisheye's radius in pixels
+    rational: tuple[float, ...] = ()  # those of a polynomial that divides the radial one
 
     @property
     def is_ideal(self) -> bool:
-        return self.projection == "pinhole" and not any(self.radial + self.tangential)
+        terms = self.radial + self.tangential + self.rational
+        return self.projection == "pinhole" and not any(terms)
+
+    @staticmethod
+    def panorama(width: int, height: int) -> Lens:
+        """The whole sphere, with longitude across and latitude down."""
+        fx, fy = width / math.tau, height / math.pi
+        return Lens(width, height, fx, fy, width / 2, height / 2, "equirectangular")
+
+    def radial_polynomial(self) -> tuple[float, ...]:
+        """Four coefficients of r^2 to r^8. For a rational lens, the best fit within the photo."""
+        if not any(self.rational):
+            return (*self.radial, 0.0, 0.0, 0.0, 0.0)[:4]
+        across, down = max(self.cx, self.width - self.cx), max(self.cy, self.height - self.cy)
+        corner = math.hypot(across / self.fx, down / self.fy)
+        r = np.linspace(0, min(2 * corner, 0.99 * math.sqrt(self._fold())), 256)
+        r = r[r * (1 + self._bend(r * r)) <= corner]
+        terms = r[:, None] ** np.array([3, 5, 7, 9])
+        return tuple(np.linalg.lstsq(terms, r * self._bend(r * r), rcond=None)[0].tolist())
 
     def resized(self, width: int, height: int, x_ratio: float, y_ratio: float) -> Lens:
         return replace(
@@ -82,18 +102,35 @@ class Lens:
 
     def _distort(self, u: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         r2 = u * u + v * v
-        gain = np.zeros_like(r2)
-        for coefficient in reversed(self.radial):
-            gain = (gain + coefficient) * r2
+        gain = self._bend(r2)
         p1, p2 = self.tangential
         gain += 1 + 2 * p1 * v + 2 * p2 * u
         return u * gain + p2 * r2, v * gain + p1 * r2, r2 < self._fold()
 
+    def _bend(self, r2: np.ndarray) -> np.ndarray:
+        """The share of its radius by which a point moves outward."""
+        above = _power_series(self.radial, r2)
+        if not any(self.rational):
+            return above
+        below = _power_series(self.rational, r2)
+        return (above - below) / (1 + below)
+
     def _fold(self) -> float:
-        """The r^2 beyond which the polynomial turns back, and maps unseen rays into the photo."""
-        slope = [1.0] + [(2 * n + 3) * k for n, k in enumerate(self.radial)]
-        roots = np.roots(slope[::-1])
+        """The r^2 beyond which the distortion turns back, and maps unseen rays into the photo."""
+        above, below = (1.0, *self.radial), (1.0, *self.rational)
+        slope = np.zeros(len(above) + len(below) - 1)  # of r * above / below, times below^2
+        for (m, a), (n, b) in product(enumerate(above), enumerate(below)):
+            slope[m + n] += (2 * (m - n) + 1) * a * b
+        roots = np.concatenate([np.roots(slope[::-1]), np.roots(below[::-1])])
         return float(min(roots.real[(roots.imag == 0) & (roots.real > 0)], default=math.inf))
+
+
+def _power_series(coefficients: tuple[float, ...], x: np.ndarray) -> np.ndarray:
+    """c0 x + c1 x^2 + ..."""
+    total = np.zeros_like(x)
+    for coefficient in reversed(coefficients):
+        total = (total + coefficient) * x
+    return total
 
 
 @dataclass(frozen=True)
@@ -167,7 +204,7 @@ def _undistorted(lens: Lens) -> Lens:
     K = np.array([[lens.fx, 0, lens.cx], [0, lens.fy, lens.cy], [0, 0, 1]])
     # OpenCV has three radial terms. With more, `source_pixels` masks whatever falls outside.
     k1, k2, k3 = (*lens.radial, 0.0, 0.0, 0.0)[:3]
-    coefficients = np.array([k1, k2, *lens.tangential, k3])
+    coefficients = np.array([k1, k2, *lens.tangential, k3, *lens.rational])
     ideal = cv2.undistortPoints(pixels.reshape(-1, 1, 2), K, coefficients, P=K).reshape(4, -1, 2)
     # A lens that bends strongly has corners where the inversion runs away.
     ideal = ideal.clip(np.array([-0.25, -0.25]) * pixels.max(), 1.25 * pixels.max(axis=(0, 1)))

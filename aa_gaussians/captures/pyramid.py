@@ -4,9 +4,14 @@ intrinsics by the factor is exact at any size (see `Camera.scaled`)."""
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal, overload
 
 import cv2
 import numpy as np
+from PIL import Image
+
+Filter = Literal["average", "truncated", "bicubic"]
+"""The true mean of what is seen, or what the papers' code does to renderings and to photos."""
 
 
 def block_means(image: np.ndarray, factor: int) -> np.ndarray:
@@ -31,24 +36,38 @@ def _colour_weights(rgba: np.ndarray) -> np.ndarray:
     return cv2.merge([alpha, alpha, alpha, np.ones_like(alpha)])
 
 
-def downscale(image: np.ndarray, factor: int, as_published: bool = False) -> np.ndarray:
-    """A level of uint8 RGB or straight RGBA.
-
-    The papers average straight RGBA, which darkens silhouettes, and truncate to 8 bits.
-    """
+def downscale(image: np.ndarray, factor: int, how: Filter = "average") -> np.ndarray:
+    """A level of uint8 RGB or straight RGBA."""
     if factor == 1:
         return image
-    if as_published:
+    if how == "bicubic":
+        height, width = image.shape[0] // factor, image.shape[1] // factor
+        whole = (0, 0, width * factor, height * factor)
+        smaller = Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC, whole)
+        return np.array(smaller)
+    if how == "truncated":  # means of straight RGBA, which darken silhouettes
         means = block_means(image.astype(np.float32), factor)
         return (means + 0.5 / factor**2).astype(np.uint8)  # half a step absorbs float error
     return resample(image, lambda pixels: block_means(pixels, factor))
 
 
+@overload
+def downscale_mask(mask: np.ndarray, factor: int) -> np.ndarray: ...
+@overload
+def downscale_mask(mask: None, factor: int) -> None: ...
 def downscale_mask(mask: np.ndarray | None, factor: int) -> np.ndarray | None:
     """A level of a boolean mask: a pixel is kept only if all of it is."""
     if mask is None or factor == 1:
         return mask
     return block_means((~mask).astype(np.float32), factor) == 0
+
+
+def downscale_depth(depth: np.ndarray, factor: int) -> np.ndarray:
+    """A level of a depth map: the mean of what is known in each block, and 0 where nothing is."""
+    if factor == 1:
+        return depth
+    known = block_means((depth > 0).astype(np.float32), factor)
+    return block_means(depth, factor) / np.maximum(known, np.float32(0.5 / factor**2))
 
 
 def composite(image: np.ndarray, background: tuple[float, float, float]) -> np.ndarray:

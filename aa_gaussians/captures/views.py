@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
+from aa_gaussians.captures.image_files import CaptureError
 from aa_gaussians.captures.optics import Face, faces_of, source_pixels
-from aa_gaussians.captures.photos import CaptureError, Photo
-from aa_gaussians.captures.pyramid import resample
+from aa_gaussians.captures.photos import Photo
+from aa_gaussians.captures.pyramid import downscale_depth, resample
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,19 +30,36 @@ class View:
         lens = self.photo.lens
         if lens.is_ideal:
             return image, mask
-        column, row, seen = source_pixels(lens, self.face)
+        seen = source_pixels(lens, self.face)[2]
+        if mask is not None:
+            kept = np.abs(self._remap((~mask).astype(np.float32))) < 1e-4
+            seen = kept if seen is None else kept & seen
+        return resample(image, self._remap), seen
+
+    def read_depth(self, level: int = 1) -> np.ndarray | None:
+        """Depth along the camera's axis in the model's units, float32 [H, W]; 0 where unknown.
+
+        A perspective photo's depth map is taken to be along its axis, and any other's along rays.
+        """
+        depth, lens = self.photo.read_depth(), self.photo.lens
+        if depth is None:
+            return None
+        if not lens.is_ideal:
+            depth = self._remap(depth, cv2.INTER_NEAREST)
+            if (seen := source_pixels(lens, self.face)[2]) is not None:
+                depth *= seen
+        if lens.projection != "pinhole":
+            depth /= self.camera.rays().norm(dim=-1).numpy()
+        return downscale_depth(depth, level)
+
+    def _remap(self, pixels: np.ndarray, interpolation: int = cv2.INTER_CUBIC) -> np.ndarray:
+        lens = self.photo.lens
+        column, row, _ = source_pixels(lens, self.face)
         border = cv2.BORDER_REPLICATE
         if lens.projection == "equirectangular" and lens.width > 6.28 * lens.fx:
             # A full turn wraps sideways; rows are held back so that the poles do not.
             border, row = cv2.BORDER_WRAP, row.clip(1, lens.height - 2)
-
-        def remap(pixels: np.ndarray) -> np.ndarray:
-            return cv2.remap(pixels, column, row, cv2.INTER_CUBIC, borderMode=border)
-
-        if mask is not None:
-            kept = np.abs(remap((~mask).astype(np.float32))) < 1e-4
-            seen = kept if seen is None else kept & seen
-        return resample(image, remap), seen
+        return cv2.remap(pixels, column, row, interpolation, borderMode=border)
 
 
 def views_of(photos: Sequence[Photo]) -> list[View]:

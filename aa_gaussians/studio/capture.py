@@ -1,167 +1,126 @@
-"""A dataset, whatever its kind, as photos with poses in the frame that the model is trained in."""
+"""A capture, read as the flags of one of nerfstudio's parsers ask."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from nerfstudio.cameras.cameras import CameraType
 from nerfstudio.data.dataparsers.base_dataparser import DataParserConfig, DataparserOutputs
 from nerfstudio.data.dataparsers.blender_dataparser import BlenderDataParserConfig
 from nerfstudio.data.dataparsers.colmap_dataparser import ColmapDataParserConfig
 from nerfstudio.data.dataparsers.instant_ngp_dataparser import InstantNGPDataParserConfig
 from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
-from torch import Tensor
+from nerfstudio.utils.colors import get_color
 
-from aa_gaussians.captures.optics import Lens
-from aa_gaussians.captures.photos import CaptureError, Photo
-from aa_gaussians.studio.cameras import viewmat_of
-from aa_gaussians.studio.frames import lens_of
-from aa_gaussians.studio.sources import BlenderSource, ColmapSource, Source, TransformsSource
+from aa_gaussians.captures.calibration import lens_from_keys
+from aa_gaussians.captures.capture import Capture, EvalSplit
+from aa_gaussians.captures.image_files import CaptureError
+from aa_gaussians.captures.listing import Entry, Listing, Points
+from aa_gaussians.captures.options import Kind, ReadOptions
+from aa_gaussians.captures.reading import kind_of, read_capture
+from aa_gaussians.captures.stored import StoredCapture
+from aa_gaussians.protocol import OURS, Protocol
 
-_SOURCES: dict[type, type[Source]] = {
-    NerfstudioDataParserConfig: TransformsSource,
-    InstantNGPDataParserConfig: TransformsSource,
-    BlenderDataParserConfig: BlenderSource,
-    ColmapDataParserConfig: ColmapSource,
+_KINDS: dict[type, Kind | None] = {
+    NerfstudioDataParserConfig: None,  # the default parser, which stands for whatever is found
+    InstantNGPDataParserConfig: "instant-ngp",
+    BlenderDataParserConfig: "blender",
+    ColmapDataParserConfig: "colmap",
 }
-_COLMAP_FOLDERS = ("colmap/sparse/0", "sparse/0", "sparse", ".")
-_USABLE_SPREAD = (0.1, 100.0)
-"""The near plane and the viewer suit cameras that are about this far from their centre."""
-_RESCALED_SPREAD = 4.0
 
 
-class Capture:
-    """`train` and `evaluation` photos; a dataset's point p lies at scale * (transform @ [p, 1])."""
-
-    def __init__(self, config: DataParserConfig, eval_split: str, hold_out_every: int | None):
-        config = recognised(config)
-        self._source = _SOURCES.get(type(config), Source)(config)
-        self.is_blender = isinstance(self._source, BlenderSource)
-        outputs = self._source.parse("train")
-        if outputs is None or not outputs.image_filenames:
-            raise CaptureError(f"{config.data} has no images to train on")
-        self.outputs = outputs
-        self._rescale = _usable_scale(outputs)
-        self.train = self._photos(outputs)
-        if hold_out_every is None:
-            self.evaluation = self._photos(self._source.parse(eval_split))
-        else:
-            self.evaluation = self.train[hold_out_every // 2 :: hold_out_every]
-            self.train = [photo for photo in self.train if photo not in self.evaluation]
-        if not self.train:
-            raise CaptureError(f"{config.data} has no images to train on")
-        self.missing = sorted(set(self._source.missing))
-        self.downscale = self._source.downscale.factor
-
-        self._model_from_listed = np.eye(4)
-        self._model_from_listed[:3] = outputs.dataparser_transform[:3].double().numpy()
-        self._model_from_listed[:3, 3] -= self._model_from_listed[:3, :3] @ self._source.origin
-        self._model_from_listed[:3] *= outputs.dataparser_scale * self._rescale
-        similarity = (self._model_from_listed @ self._source.listed_from_dataset)[:3]
-        self.scale = float(np.cbrt(abs(np.linalg.det(similarity[:, :3]))))
-        self.transform = torch.from_numpy(similarity / self.scale)
-
-    def seed_points(self) -> tuple[Tensor | None, Tensor | None]:
-        """Positions in the model's frame, and colours in [0, 1]."""
-        metadata = self.outputs.metadata
-        if (listed := self._source.points()) is not None:
-            move = self._model_from_listed
-            positions = torch.from_numpy(listed[0] @ move[:3, :3].T + move[:3, 3])
-            colours = None if listed[1] is None else torch.from_numpy(listed[1])
-        elif "points3D_xyz" in metadata:
-            positions = metadata["points3D_xyz"] * self._rescale
-            colours = metadata["points3D_rgb"] / 255
-        else:
-            return None, None
-        usable = positions.isfinite().all(dim=1)
-        if not usable.any():
-            return None, None
-        if colours is None or len(colours) != len(positions):
-            return positions[usable].float(), None
-        return positions[usable].float(), colours[usable].float()
-
-    def _photos(self, outputs: DataparserOutputs | None) -> list[Photo]:
-        if outputs is None or not outputs.image_filenames:
-            return []
-        poses = outputs.cameras.camera_to_worlds.float().clone()
-        poses[..., 3] *= self._rescale
-        source, photos = self._source, []
-        for index, viewmat in enumerate(viewmat_of(poses)):
-            listed = Path(outputs.image_filenames[index])
-            path, shrink = source.downscale.locate(listed)
-            if not path.is_file():
-                source.missing.append(listed)
-                continue
-            if frame := source.frames.get(listed):
-                lens = frame.lens(path, source.downscale.factor // shrink)
-                mask = frame.mask_path and source.downscale.locate(frame.mask_path, True)[0]
-            else:
-                lens = _parsed_lens(outputs, index)
-                mask = outputs.mask_filenames[index] if outputs.mask_filenames else None
-            photos.append(Photo.of(path, mask or None, viewmat, lens, shrink))
-        return photos
-
-
-def recognised(config: DataParserConfig) -> DataParserConfig:
-    """The parser for what the folder holds, if it is not what the default parser expects."""
-    data = Path(os.path.abspath(config.data))
-    if not data.exists():
+def check_location(config: DataParserConfig) -> None:
+    """Refuse at once what is no dataset at all."""
+    if type(config) in _KINDS:
+        kind_of(config.data, ReadOptions(**_options_of(config)))
+    elif not config.data.exists():
         raise CaptureError(f"{config.data} does not exist")
-    config = replace(config, data=data)
-    models = [
-        Path(folder)
-        for folder in _COLMAP_FOLDERS
-        if any((data / folder / name).exists() for name in ("cameras.bin", "cameras.txt"))
-    ]
-    is_default = type(config) is NerfstudioDataParserConfig
-    if is_default and data.is_dir() and not (data / "transforms.json").exists():
-        if (data / "transforms_train.json").exists():
-            config = _with_same_flags(config, BlenderDataParserConfig)
-        elif models:
-            config = _with_same_flags(config, ColmapDataParserConfig)
-        else:
-            raise CaptureError(
-                f"{data} holds no transforms.json, no transforms_train.json, and no COLMAP model "
-                f"in {', '.join(_COLMAP_FOLDERS[:-1])}"
-            )
-    if models and isinstance(config, ColmapDataParserConfig):
-        named = config.colmap_path != ColmapDataParserConfig.colmap_path
-        return config if named else replace(config, colmap_path=models[0])
-    return config
 
 
-def _with_same_flags(config: DataParserConfig, kind: type) -> DataParserConfig:
-    """A `kind` of parser with those of `config`'s settings that the user changed."""
-    default = NerfstudioDataParserConfig(load_3D_points=True)
-    changed = {name: value for name, value in vars(config).items() if value != vars(default)[name]}
-    changed["data"] = config.data
-    if unknown := changed.keys() - {field.name for field in fields(kind)}:
-        raise CaptureError(
-            f"{config.data} needs {kind.__name__}, which has no {', '.join(sorted(unknown))}"
-        )
-    return kind(**changed)
+def capture_of(
+    config: DataParserConfig,
+    split: EvalSplit = "test",
+    protocol: Protocol = OURS,
+    stored: StoredCapture | None = None,
+    **options: Any,
+) -> Capture:
+    """Our own readers stand in for the four parsers that they know. Any other is run as it is."""
+    check_location(config)
+    if type(config) not in _KINDS:
+        listing = _parsed_listing(replace(config, data=Path(os.path.abspath(config.data))), split)
+        return Capture(listing, ReadOptions(**options), split, protocol, stored)
+    capture = read_capture(config.data, protocol, split, stored, **_options_of(config), **options)
+    if isinstance(config, BlenderDataParserConfig):
+        colour = config.alpha_color
+        capture.background = None if colour is None else tuple(get_color(colour).tolist())
+    return capture
 
 
-def _usable_scale(outputs: DataparserOutputs) -> float:
-    """1, or what brings a scene in millimetres or kilometres to an ordinary size."""
-    positions = outputs.cameras.camera_to_worlds[..., 3]
-    spread = float((positions - positions.mean(dim=0)).norm(dim=1).max())
-    usable = spread == 0 or _USABLE_SPREAD[0] <= spread <= _USABLE_SPREAD[1]
-    return 1.0 if usable else _RESCALED_SPREAD / spread
+def _options_of(config: DataParserConfig) -> dict[str, Any]:
+    """The flags that differ from the parser's defaults, which leaves the rest to the dataset."""
+    if getattr(config, "tiling_factor", 1) != 1:
+        raise CaptureError("tiling_factor is not supported: training takes photos of any size")
+    default = type(config)()
+    options = {
+        field.name: getattr(config, field.name)
+        for field in fields(ReadOptions)
+        if getattr(config, field.name, None) != getattr(default, field.name, None)
+    }
+    options["kind"] = _KINDS[type(config)]
+    options["load_3D_points"] = getattr(config, "load_3D_points", True)
+    if isinstance(config, InstantNGPDataParserConfig):
+        options["scale_factor"] = config.scene_scale
+    return options
 
 
-def _parsed_lens(outputs: DataparserOutputs, index: int) -> Lens:
-    cameras = outputs.cameras
-    size = int(cameras.width[index]), int(cameras.height[index])
-    fx, fy, cx, cy = (float(getattr(cameras, name)[index]) for name in ("fx", "fy", "cx", "cy"))
-    distortion = cameras.distortion_params
-    return lens_of(
-        outputs.image_filenames[index],
-        CameraType(int(cameras.camera_type[index])),
-        Lens(*size, fx, fy, cx, cy),
-        [0.0] * 6 if distortion is None else distortion[index].tolist(),
+def _parsed_listing(config: DataParserConfig, split: EvalSplit) -> Listing:
+    parser = config.setup()
+    outputs = parser.get_dataparser_outputs("train")
+    splits = {"train": _entries(outputs, config.data)}
+    splits[split] = _entries(parser.get_dataparser_outputs(split), config.data)
+    to_listed = np.eye(4)
+    to_listed[:3] = outputs.dataparser_scale * outputs.dataparser_transform[:3].double().numpy()
+    metadata, colour = outputs.metadata or {}, outputs.alpha_color
+    listing = Listing(
+        f"{config.data}, by {type(parser).__name__}",
+        config.data,
+        splits["train"] + splits[split],
+        named_splits=splits,
+        listed_from_dataset=to_listed,
+        depth_unit=metadata.get("depth_unit_scale_factor"),
+        background=None if colour is None else tuple(colour.tolist()),
+        normalised=False,
+        is_partial=True,
     )
+    if "points3D_xyz" in metadata:
+        positions, colours = metadata["points3D_xyz"].double().numpy(), metadata["points3D_rgb"]
+        colours = colours.numpy() / 255 if len(colours) == len(positions) else None
+        listing.points = lambda: Points(positions, colours, "the parser")
+    return listing
+
+
+def _entries(outputs: DataparserOutputs, data: Path) -> list[Entry]:
+    cameras, entries = outputs.cameras, []
+    depths = (outputs.metadata or {}).get("depth_filenames")
+    names = {"fl_x": "fx", "fl_y": "fy", "cx": "cx", "cy": "cy", "w": "width", "h": "height"}
+    for index, path in enumerate(map(Path, outputs.image_filenames)):
+        keys = {key: getattr(cameras, name)[index].item() for key, name in names.items()}
+        keys["camera_model"] = CameraType(int(cameras.camera_type[index])).name
+        if cameras.distortion_params is not None:
+            keys["distortion_params"] = cameras.distortion_params[index].tolist()
+        entries.append(
+            Entry(
+                Path(os.path.relpath(path, data)).as_posix(),
+                path,
+                cameras.camera_to_worlds[index].numpy(),
+                partial(lens_from_keys, path, {}, keys),
+                Path(outputs.mask_filenames[index]) if outputs.mask_filenames else None,
+                Path(depths[index]) if depths else None,
+            )
+        )
+    return entries

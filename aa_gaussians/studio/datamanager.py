@@ -13,15 +13,26 @@ import torch
 from nerfstudio.configs.dataparser_configs import AnnotatedDataParserUnion
 from nerfstudio.data.datamanagers.base_datamanager import DataManager, VanillaDataManager
 from nerfstudio.data.datamanagers.full_images_datamanager import FullImageDatamanagerConfig
-from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
+from nerfstudio.data.dataparsers.base_dataparser import DataParserConfig, DataparserOutputs
 from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
 from nerfstudio.data.utils.dataloaders import FixedIndicesEvalDataloader
 from tyro.conf import Suppress
 
+from aa_gaussians.captures.capture import Capture
 from aa_gaussians.captures.photos import Photo
-from aa_gaussians.captures.views import View, views_of
-from aa_gaussians.studio.capture import Capture
-from aa_gaussians.studio.dataset import PhotoDataset
+from aa_gaussians.captures.stored import StoredCapture
+from aa_gaussians.captures.views import View
+from aa_gaussians.protocol import OURS, Protocol
+from aa_gaussians.studio.capture import capture_of, check_location
+from aa_gaussians.studio.dataset import PhotoDataset, outputs_of
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What the pipeline tells its datamanager, and no user sets."""
+
+    protocol: Protocol = OURS
+    stored: StoredCapture | None = None
 
 
 @dataclass
@@ -38,6 +49,8 @@ class PhotoDataManagerConfig(FullImageDatamanagerConfig):
     """The levels to score."""
     hold_out_every: int | None = None
     """Take every Nth photo out of the training set and score on those, not on the test views."""
+    find_masks: bool = True
+    """Use masks that lie beside the photos, as in a masks folder, though nothing lists them."""
     cache_images: Literal["cpu", "gpu"] = "gpu"
     """Where to keep decoded images. "gpu" uses the host if they do not fit, or there is no GPU."""
     cache_gigabytes: float | None = None
@@ -57,8 +70,20 @@ class PhotoDataManagerConfig(FullImageDatamanagerConfig):
     train_cameras_sampling_seed: Suppress[int] = 0
     fps_reset_every: Suppress[int] = 0
 
+    reading = _Reading()  # not a field, so neither a flag nor a part of config.yml
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "reading"}
+
     def location(self) -> Path:
         return self.data or self.dataparser.data
+
+    def parser(self) -> DataParserConfig:
+        return replace(self.dataparser, data=self.location())
+
+    def check_location(self) -> None:
+        """Raise a CaptureError at once if the data is missing, a video, or photos with no poses."""
+        check_location(self.parser())
 
     def validate(self) -> None:
         for name in ("train_downscales", "eval_downscales"):
@@ -82,35 +107,52 @@ class PhotoDataManager(VanillaDataManager):
         device: torch.device | str = "cpu",
         test_mode: Literal["test", "val", "inference"] = "val",
         world_size: int = 1,
+        protocol: Protocol | None = None,
         **_: Any,
     ) -> None:
         # The bases would load every image. What lies above them is a torch module in nerfstudio's
         # release, and a plain object on its main branch.
         super(DataManager, self).__init__()
         config.validate()
+        if protocol is not None:
+            config.reading = replace(config.reading, protocol=protocol)
         self.config, self.device, self.world_size = config, device, world_size
         self.test_mode = test_mode
         self.test_split = "val" if test_mode == "val" else "test"
 
+    def follow(self, stored: StoredCapture) -> None:
+        """Give the photos in a stored run's frame and with its split, from now on.
+
+        It is kept on the config, from which ns-render dataset makes datamanagers of its own.
+        """
+        self.config.reading = replace(self.config.reading, stored=stored)
+        for name, attribute in vars(PhotoDataManager).items():
+            if isinstance(attribute, cached_property):
+                vars(self).pop(name, None)
+
     @cached_property
     def capture(self) -> Capture:
-        parser = replace(self.config.dataparser, data=self.get_datapath())
-        return Capture(parser, self.test_split, self.config.hold_out_every)
+        config = self.config
+        return capture_of(
+            config.parser(),
+            "val" if self.test_mode == "val" else "test",
+            config.reading.protocol,
+            config.reading.stored,
+            hold_out_every=config.hold_out_every,
+            find_masks=config.find_masks,
+        )
 
-    @cached_property
+    @property
     def train_views(self) -> list[View]:
-        return views_of(self.capture.train)
+        return self.capture.train_views
 
-    @cached_property
+    @property
     def eval_views(self) -> list[View]:
-        return views_of(self.capture.evaluation)
+        return self.capture.eval_views
 
     @cached_property
     def train_dataparser_outputs(self) -> DataparserOutputs:  # type: ignore[override]
-        capture = self.capture
-        return replace(
-            capture.outputs, dataparser_transform=capture.transform, dataparser_scale=capture.scale
-        )
+        return outputs_of(self.capture.train, self.capture)
 
     @cached_property
     def train_dataset(self) -> PhotoDataset:  # type: ignore[override]
@@ -128,13 +170,11 @@ class PhotoDataManager(VanillaDataManager):
     def dataset_of(
         self, photos: Sequence[Photo], read: Callable[[int], np.ndarray] | None = None
     ) -> PhotoDataset:
-        background = self.alpha_colour() or (0.0, 0.0, 0.0)
-        return PhotoDataset(photos, self.train_dataparser_outputs, background, read)
+        return PhotoDataset(photos, self.capture, read)
 
     def alpha_colour(self) -> tuple[float, float, float] | None:
         """What the dataset says lies behind its transparent pixels."""
-        colour = self.capture.outputs.alpha_color
-        return None if colour is None else tuple(colour.tolist())
+        return self.capture.background
 
     def get_datapath(self) -> Path:
         return self.config.location()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from nerfstudio.cameras.cameras import Cameras, CameraType
 from nerfstudio.data.dataparsers.base_dataparser import DataparserOutputs
 from nerfstudio.data.datasets.base_dataset import InputDataset
+from nerfstudio.data.scene_box import SceneBox
 
+from aa_gaussians.captures.capture import Capture
 from aa_gaussians.captures.photos import Photo
 from aa_gaussians.captures.pyramid import composite
 
@@ -28,19 +29,28 @@ class PhotoDataset(InputDataset):
     def __init__(
         self,
         photos: Sequence[Photo],
-        parsed: DataparserOutputs,
-        background: tuple[float, float, float],
+        capture: Capture,
         read: Callable[[int], np.ndarray] | None = None,
     ) -> None:
-        paths = [photo.path for photo in photos]
-        cameras = _cameras_of(photos)
-        super().__init__(replace(parsed, image_filenames=paths, cameras=cameras, metadata={}))
-        self._background = background
+        super().__init__(outputs_of(photos, capture))
+        self._background = capture.background or (0.0, 0.0, 0.0)
         self._read = read or (lambda index: photos[index].read()[0])
 
     def get_data(self, image_idx: int, image_type: str = "float32") -> dict:
         image = composite(self._read(image_idx), self._background)
         return {"image_idx": image_idx, "image": torch.from_numpy(image)}
+
+
+def outputs_of(photos: Sequence[Photo], capture: Capture) -> DataparserOutputs:
+    """Some of a capture's photos, as a parser of nerfstudio's would have described them."""
+    return DataparserOutputs(
+        image_filenames=[photo.path for photo in photos],
+        cameras=_cameras_of(photos),
+        alpha_color=None if capture.background is None else torch.tensor(capture.background),
+        scene_box=SceneBox(torch.tensor([[-1.0] * 3, [1.0] * 3])),
+        dataparser_transform=capture.transform,
+        dataparser_scale=capture.scale,
+    )
 
 
 def _cameras_of(photos: Sequence[Photo]) -> Cameras:
@@ -62,7 +72,7 @@ def _cameras_of(photos: Sequence[Photo]) -> Cameras:
         width=column("width"),
         height=column("height"),
         distortion_params=torch.tensor(
-            [(lens.radial or (0.0,) * 4) + lens.tangential for lens in lenses]
+            [lens.radial_polynomial() + lens.tangential for lens in lenses]
         ),
         camera_type=[_CAMERA_TYPES[lens.projection] for lens in lenses],
         metadata={},

@@ -1,0 +1,185 @@
+"""transforms.json, from nerfstudio or instant-ngp, and Blender's three of them, as listings."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from aa_gaussians.captures import colmap
+from aa_gaussians.captures.calibration import lens_from_keys
+from aa_gaussians.captures.colmap_files import ModelFiles
+from aa_gaussians.captures.finder import Finder, listed_path
+from aa_gaussians.captures.image_files import CaptureError
+from aa_gaussians.captures.listing import Entry, Listing, Note, Points
+from aa_gaussians.captures.options import Orientation
+from aa_gaussians.captures.point_clouds import read_ply_points
+
+_SPLIT_NAMES = {"train": "train", "val": "val", "validation": "val", "test": "test"}
+_UNRECORDED_SWAP = np.array([[0.0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1]])
+"""What ns-process-data did to a COLMAP model before it began to record `applied_transform`."""
+_AGREEMENT = 0.02
+"""Two sets of cameras are the same if most agree to this share of their spread."""
+
+
+def list_transforms(path: Path, finder: Finder, as_listed: bool, assume_swap: bool) -> Listing:
+    """`as_listed` keeps the file's order and ignores its splits, as the instant-ngp parser does."""
+    keys, entries = _read(path, finder)
+    folder, splits = path.parent, {}
+    if not as_listed:
+        entries.sort(key=lambda entry: entry.path.parts)
+        for name, split in _SPLIT_NAMES.items():
+            if f"{name}_filenames" in keys and split not in splits:
+                splits[split] = _named(path, keys, f"{name}_filenames", entries, finder)
+    if keys.get("orientation_override", "up") not in get_args(Orientation):
+        raise CaptureError(f"{path} has an unknown orientation_override")
+    listing = Listing(
+        str(path),
+        folder,
+        entries,
+        named_splits=splits,
+        depth_unit=keys.get("integer_depth_scale"),
+        orientation=None if as_listed else keys.get("orientation_override"),
+        normalised=not as_listed,
+        halving="never" if as_listed else "if-on-disk",
+    )
+
+    applied = np.eye(4)
+    if "applied_transform" in keys:
+        try:
+            applied[:3] = np.array(keys["applied_transform"], np.float64)[:3]
+            np.linalg.inv(np.asarray_chkfinite(applied))
+        except (ValueError, TypeError, IndexError) as error:
+            raise CaptureError(f"{path} has an unusable applied_transform: {error}") from error
+    elif (folder / "colmap/sparse/0").exists() and (assume_swap or _was_swapped(folder, entries)):
+        applied = _UNRECORDED_SWAP.copy()
+        listing.notes.append(Note("Exports take the axes of the model in colmap/sparse"))
+    applied[:3] *= keys.get("applied_scale", 1.0)
+    listing.listed_from_dataset = applied
+
+    if keys.get("ply_file_path"):
+        cloud = listed_path(folder, keys["ply_file_path"])
+        listing.points = lambda: read_ply_points(finder.file(cloud) or cloud)
+    elif models := colmap.models_in(folder):
+        recorded = applied if "applied_transform" in keys else None
+        listing.points = partial(_points_of_model, models, entries, recorded)
+    return listing
+
+
+def list_blender(folder: Path, finder: Finder) -> Listing:
+    splits: dict[str, list[Entry]] = {}
+    for name, split in _SPLIT_NAMES.items():
+        path = folder / f"transforms_{name}.json"
+        if split == "train" or (path.exists() and split not in splits):
+            splits[split] = _read(path, finder)[1]
+    return Listing(
+        str(folder / "transforms_train.json"),
+        folder,
+        [entry for entries in splits.values() for entry in entries],
+        named_splits=splits,
+        background=(1.0, 1.0, 1.0),
+        is_blender=True,
+        normalised=False,
+    )
+
+
+def _read(path: Path, finder: Finder) -> tuple[dict[str, Any], list[Entry]]:
+    """The keys that all frames share, and the frames."""
+
+    def beside(name: str | None) -> Path | None:
+        return listed_path(path.parent, name) if name else None
+
+    try:
+        keys = json.loads(path.read_bytes())
+        frames, entries = keys.pop("frames"), []
+        for frame in frames:
+            name = frame["file_path"].replace("\\", "/")
+            photo = finder.image(path.parent / name) or path.parent / name
+            entries.append(
+                Entry(
+                    name,
+                    photo,
+                    frame.get("transform_matrix"),
+                    partial(lens_from_keys, photo, keys, frame),
+                    beside(frame.get("mask_path")),
+                    beside(frame.get("depth_file_path") or frame.get("depth_path")),
+                )
+            )
+        return keys, entries
+    except CaptureError:
+        raise
+    except KeyError as error:
+        raise CaptureError(f"{path} lacks the key {error}") from error
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise CaptureError(f"{path} cannot be read as a list of frames: {error}") from error
+
+
+def _named(
+    path: Path, keys: dict[str, Any], key: str, entries: list[Entry], finder: Finder
+) -> list[Entry]:
+    names = keys[key]
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise CaptureError(f"{key} in {path} must be a list of file names")
+    listed = (listed_path(path.parent, name) for name in names)
+    photos = {finder.image(photo) or photo for photo in listed}
+    chosen = [entry for entry in entries if entry.path in photos]
+    if names and not chosen:
+        raise CaptureError(f"{key} in {path} names none of its frames: {names[0]} is not one")
+    return chosen
+
+
+def _was_swapped(folder: Path, entries: list[Entry]) -> bool:
+    try:
+        found = _similarity(colmap.largest(colmap.models_in(folder))[1], entries)
+    except (CaptureError, IndexError):  # no usable model, and so no other axes to go back to
+        return False
+    return found is not None and np.allclose(found[:3, :3], _UNRECORDED_SWAP[:3, :3], atol=0.01)
+
+
+def _points_of_model(
+    models: list[ModelFiles], entries: list[Entry], recorded: np.ndarray | None
+) -> Points | Note:
+    model, images, _ = colmap.largest(models)
+    found = _similarity(images, entries)
+    similarity = recorded if found is None else found
+    if similarity is None:
+        return Note(
+            f"Seed points: not taken from {model}, whose cameras do not match the listed ones",
+            warning=True,
+        )
+    return colmap.points_of(model, similarity)
+
+
+def _similarity(images: list[colmap.ColmapImage], entries: list[Entry]) -> np.ndarray | None:
+    """The [4, 4] that takes a model's cameras to the listed ones of the same names, if any does."""
+    names = [image.name.replace("\\", "/") for image in images]
+    by_name = dict(zip(names, colmap.poses_of(images), strict=True))
+    pairs = []
+    for entry in entries:
+        endings = ("/".join(entry.path.parts[-count:]) for count in (3, 2, 1))
+        pose = next((by_name[name] for name in endings if name in by_name), None)
+        if pose is not None and np.isfinite(pose).all() and entry.path.is_file():
+            pairs.append((pose, entry.pose()))
+    if len(pairs) < 3:
+        return None
+    theirs, ours = np.array(pairs).swapaxes(0, 1)
+    turns = ours[:, :3, :3] @ theirs[:, :3, :3].swapaxes(1, 2)
+    if (np.linalg.det(turns) <= 0).any():
+        return None
+    rotation = Rotation.from_matrix(np.median(turns, axis=0)).as_matrix()
+    source, target = theirs[:, :3, 3] @ rotation.T, ours[:, :3, 3]
+    before, after = (  # medians throughout, so that a stray camera changes nothing
+        np.median(np.linalg.norm(each - np.roll(each, len(each) // 2, axis=0), axis=1))
+        for each in (source, target)
+    )
+    if not before:
+        return None
+    shifts = target - source * after / before
+    shift = np.median(shifts, axis=0)
+    if np.median(np.linalg.norm(shifts - shift, axis=1)) > _AGREEMENT * after:
+        return None
+    return np.vstack([np.column_stack([rotation * after / before, shift]), [0, 0, 0, 1]])
