@@ -40,6 +40,7 @@ class ImageCache:
         views: Sequence[View],
         levels: Iterable[int],
         device: torch.device,
+        _: object = None,
         *,
         budget: int | None = None,
         on_device: bool = True,

@@ -26,13 +26,14 @@ def test_a_level_is_the_average_of_what_is_seen_at_any_size(channels, factor):
 def test_published_levels_are_truncated_means_of_straight_rgba(factor):
     image = np.random.default_rng(1).integers(0, 256, (70, 64, 4), dtype=np.uint8)
     expected = np.floor(true_average(image, factor))
-    assert np.array_equal(downscale(image, factor, as_published=True), expected)
+    assert np.array_equal(downscale(image, factor, "truncated"), expected)
 
 
 def test_published_levels_of_lego_are_as_far_from_the_truth_as_is_known(shared):
     image = np.array(Image.open(shared / "data/lego/test/r_0.png"))
     truth = true_average(composite(image, WHITE), 8)
-    error = [composite(downscale(image, 8, way), WHITE) - truth for way in (True, False)]
+    ways = ("truncated", "average")
+    error = [composite(downscale(image, 8, way), WHITE) - truth for way in ways]
     published, ours = (-10 * np.log10(np.square(each).mean()) for each in error)
     assert published == pytest.approx(38.2, abs=2) and ours > 60
 

@@ -16,7 +16,7 @@ from aa_gaussians.captures.image_cache import ImageCache
 from aa_gaussians.captures.photos import CaptureError
 from aa_gaussians.captures.views import views_of
 from aa_gaussians.demo.scene import trace
-from aa_gaussians.studio.capture import Capture
+from aa_gaussians.studio.capture import capture_of
 from aa_gaussians.studio.dataset import PhotoDataset
 
 AS_LISTED = {"orientation_method": "none", "center_method": "none", "auto_scale_poses": False}
@@ -26,7 +26,7 @@ def read(folder, parser="nerfstudio-data", hold_out=None, **flags):
     config = replace(dataparsers[parser], data=folder, **flags)
     if parser == "nerfstudio-data":
         config.load_3D_points = True
-    return Capture(config, "test", hold_out)
+    return capture_of(config, hold_out_every=hold_out)
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_poses_splits_and_transform_are_the_stock_parsers(parser, tmp_path):
     capture = read(tmp_path, parser)
     for split, photos in {"train": capture.train, "test": capture.evaluation}.items():
         stock = replace(dataparsers[parser], data=tmp_path).setup().get_dataparser_outputs(split)
-        ours = PhotoDataset(photos, capture.outputs, (0, 0, 0))
+        ours = PhotoDataset(photos, capture)
         assert ours.image_filenames == stock.image_filenames
         for name in ("camera_to_worlds", "fx", "fy", "cx", "cy", "width", "height"):
             expected = getattr(stock.cameras, name)
@@ -161,9 +161,7 @@ def test_named_splits_are_followed_when_some_of_their_files_are_missing(copy, tm
         (colmap / f"{split}_list.txt").write_text("\n".join(chosen))
     for folder in (edit_listing(copy, lambda listing: listing.update(lists)), colmap):
         (folder / "images/002.png").unlink()
-        capture = Capture(
-            replace(dataparsers["nerfstudio-data"], data=folder, load_3D_points=True), "val", None
-        )
+        capture = capture_of(replace(dataparsers["nerfstudio-data"], data=folder), "val")
         assert [p.path.stem for p in capture.train] == ["001", "003", "004", "005"]
         assert [p.path.stem for p in capture.evaluation] == ["006", "007"]
 
@@ -179,8 +177,19 @@ def test_an_old_ns_process_data_folder_gets_its_points_without_a_prompt(tmp_path
     model = write_colmap(tmp_path / "model", shots(), ".bin") / "sparse"
     folder = write_transforms(tmp_path / "data", shots(), points=False)
     shutil.copytree(model, folder / "colmap/sparse")
+
+    def as_it_listed_them(listing):  # with the model's names, and axes swapped without a word
+        shutil.rmtree(folder / "images")
+        shutil.copytree(tmp_path / "model/images", folder / "images")
+        for number, frame in enumerate(listing["frames"], 1):
+            pose = np.array(frame["transform_matrix"])[[1, 0, 2, 3]] * [[1], [1], [-1], [1]]
+            frame.update(file_path=f"images/{number:03d}.png", transform_matrix=pose.tolist())
+
+    edit_listing(folder, as_it_listed_them)
     before = (folder / "transforms.json").read_bytes()
-    points, _ = read(folder, **AS_LISTED).seed_points()
+    capture = read(folder, **AS_LISTED)
+    points, _ = capture.seed_points()
+    assert capture.transform[:, :3].tolist() == [[0, 1, 0], [1, 0, 0], [0, 0, -1]]
     expected = captures.seed_points()[0][:, [1, 0, 2]] * (1, 1, -1)
     assert np.allclose(points, expected, atol=1e-5)
     assert (folder / "transforms.json").read_bytes() == before
