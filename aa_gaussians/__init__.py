@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from aa_gaussians.camera import Camera as Camera
+    from aa_gaussians.captures.reading import read_capture as read_capture
     from aa_gaussians.gaussians import Gaussians as Gaussians
     from aa_gaussians.method import Method as Method
     from aa_gaussians.rendering.render import Image as Image
@@ -21,6 +22,7 @@ _MODULES = {
     "Image": "rendering.render",
     "Method": "method",
     "Recipe": "training.recipe",
+    "read_capture": "captures.reading",
     "render": "rendering.render",
     "render_features": "rendering.render",
 }

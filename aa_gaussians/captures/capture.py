@@ -49,7 +49,7 @@ class Capture:
         stored: StoredCapture | None = None,
         finder: Finder | None = None,
     ) -> None:
-        self._listing, self._stored = listing, stored
+        self._listing, self._options, self._stored = listing, options, stored
         self._record = record = stored.record if stored else None
         self._format_1 = stored is not None and record is None
         self.is_blender, self.background = listing.is_blender, listing.background
@@ -141,6 +141,7 @@ class Capture:
             viewmats=torch.stack([photo.viewmat for photo in self.train]),
             listed_from_dataset=self._listing.listed_from_dataset.tolist(),
             model=self._listing.model,
+            images_path=self._options.images_path.as_posix(),
             downscale=self.downscale,
             found_masks=self._files.found_masks > 0,
             filter=self._filter,
@@ -149,7 +150,8 @@ class Capture:
     def _find_files(self, options: ReadOptions, finder: Finder) -> Files:
         record = self._record
         if record:
-            factor = options.downscale_factor or record["downscale"]
+            same_photos = record["images_path"] == options.images_path.as_posix()
+            factor = options.downscale_factor or (record["downscale"] if same_photos else None)
             options = replace(options, downscale_factor=factor, find_masks=record["found_masks"])
         elif self._format_1:
             options = replace(options, find_masks=False)

@@ -70,8 +70,8 @@ class Files:
     def notes(self) -> Iterator[Note]:
         total, sources = len(self.sources), self.sources.values()
         if missing := self.missing:
-            lost = counted(len(missing), "listed frame")
-            yield Note(f"Skipped {lost} whose file is missing, such as {missing[0]}", True)
+            count, first = len(missing), missing[0]
+            yield Note(f"Skipped {count} listed frames that are missing, such as {first}", True)
         if unposed := self._unposed():
             yield Note(
                 f"Not used: {counted(len(unposed), 'photo')} with no pose ({examples(unposed)})"

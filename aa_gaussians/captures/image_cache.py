@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,11 +22,15 @@ _STREAMING_BUDGET = 1 << 30
 """Images that do not fit are decoded again and again whatever the cache's size, so keep little."""
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True)
+class Target:
     camera: Camera
     image: Tensor  # uint8 [H, W, 3], or [H, W, 4] with straight alpha
     mask: Tensor | None  # bool [H, W], True to keep
     depth: Tensor | None = None  # float32 [H, W] in the model's units, 0 where unknown
+
+    def __iter__(self) -> Any:
+        return iter((self.camera, self.image, self.mask))
 
 
 class ImageCache:
@@ -115,5 +120,5 @@ class ImageCache:
         def upload(tensor: Tensor) -> Tensor:  # only a copy from pinned memory does not wait
             return tensor.pin_memory().to(self._device, non_blocking=True)
 
-        mask, depth = (None if each is None else upload(each) for each in target[2:])
+        mask, depth = (None if t is None else upload(t) for t in (target.mask, target.depth))
         return Target(target.camera, upload(target.image), mask, depth)

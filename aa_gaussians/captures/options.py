@@ -51,6 +51,7 @@ class ReadOptions:
     assume_colmap_world_coordinate_convention: bool = True
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "images_path", Path(self.images_path))
         choices = {
             "kind": Kind,
             "eval_mode": EvalMode,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from torch import Tensor
 
@@ -17,7 +18,8 @@ class Record(TypedDict):
     viewmats: Tensor  # [N, 4, 4], of the training photos
     listed_from_dataset: list[list[float]]
     model: str | None  # which COLMAP model
-    downscale: int
+    images_path: str
+    downscale: int  # of the photos there
     found_masks: bool  # masks that nothing listed were used
     filter: Filter
 
@@ -35,3 +37,9 @@ class StoredCapture:
     scale: float
     viewmats: Tensor  # [V, 4, 4], of the training views
     record: Record | None
+
+    @staticmethod
+    def of(state: Mapping[str, Any]) -> StoredCapture:
+        """From a checkpoint's state."""
+        viewmats = state["cameras"]["viewmats"]
+        return StoredCapture(state["transform"], state["scale"], viewmats, state.get("capture"))

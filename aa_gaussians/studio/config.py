@@ -178,3 +178,4 @@ class GaussianTrainerConfig(TrainerConfig):
             raise ValueError("several machines need --machine.dist-url tcp://HOST:PORT")
         self.pipeline.datamanager.validate()
         self.pipeline.model.validate()
+        self.pipeline.datamanager.check_location()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aa_gaussians.captures.pyramid import block_means, composite, downscale, downscale_mask
+from aa_gaussians.captures.pyramid import block_means, composite, downscale_mask
 from aa_gaussians.captures.views import View
 from aa_gaussians.evaluation.scores import Lpips, image_scores
 from aa_gaussians.rendering.render import render
@@ -47,7 +47,7 @@ def score_view(
         if level > min(photo.shape[:2]):
             continue
         if as_published:
-            pixels = composite(downscale(photo, level, as_published), background)
+            pixels = composite(view.photo.downscale(photo, level), background)
         else:
             pixels = block_means(full, level)
         truth = torch.from_numpy(pixels).to(model.device).clamp(0, 1)

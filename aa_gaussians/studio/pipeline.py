@@ -17,6 +17,7 @@ from torchvision.utils import save_image
 from tyro.conf import Suppress
 
 from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.captures.stored import StoredCapture
 from aa_gaussians.captures.views import View
 from aa_gaussians.evaluation.scores import Lpips, LpipsUnavailable
 from aa_gaussians.native import backend
@@ -66,7 +67,11 @@ class GaussianPipeline(VanillaPipeline):
         device = torch.device(device)
         if device.type == "cuda" and backend.default_device().type != "cuda":
             device = torch.device("cpu")  # nerfstudio asks only whether torch can use the GPU
-        self.datamanager = config.datamanager.setup(device=device, test_mode=test_mode)
+        self.datamanager = config.datamanager.setup(
+            device=device, test_mode=test_mode, protocol=self.protocol
+        )
+        if start:
+            self.datamanager.follow(StoredCapture.of(start.state))
         self._model = config.model.setup(
             scene_box=SceneBox(torch.tensor([[-1.0] * 3, [1.0] * 3])),
             num_train_data=0,
@@ -82,6 +87,8 @@ class GaussianPipeline(VanillaPipeline):
         elif stored.step != step:
             stored = checkpoint.read(checkpoint_path(stored.path.parent, step))
         state = stored.state
+        if self._start is None:
+            self.datamanager.follow(StoredCapture.of(state))
         self.model.show(stored.scene().to(self.device), state["background"])
         if "poses" in state:
             self.model.show_poses(state["poses"]["table"])

@@ -88,14 +88,8 @@ class GaussianTrainer(host.Trainer):
     def _introduce(self) -> None:
         data, loop = self.pipeline.datamanager, self.loop
         capture, ranks = data.capture, self.ranks.count
-        first = data.train_views[0].camera
-        say(
-            f"Data: {len(capture.train)} photos to train on and {len(capture.evaluation)} to score,"
-            f" the first at {first.width}x{first.height}; {loop.seed_point_count:,} seed points"
-        )
-        if capture.missing:
-            count, example = len(capture.missing), capture.missing[0]
-            say(f"Skipped {count} listed frames that are missing, such as {example}", "yellow")
+        for note in capture.notes:
+            (warn if note.warning else say)(note.text)
         if loop.images.capacity < len(data.train_views):
             say(
                 f"Caching {loop.images.capacity} of {len(data.train_views)} views "
@@ -136,6 +130,7 @@ class GaussianTrainer(host.Trainer):
             "settings": packed(settings_among(flags_of(self.config))),
             "protocol": protocol_name(self.pipeline.protocol),
             "command": self.config.method_name,
+            "capture": self.pipeline.datamanager.capture.record(),
             "subclass": self._additions.state_dict(),
         }
 
