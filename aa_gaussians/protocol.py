@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+from aa_gaussians.camera import Camera
+from aa_gaussians.method import Method
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,16 @@ class Protocol:
     @staticmethod
     def of(as_published: bool) -> Protocol:
         return PUBLISHED if as_published else OURS
+
+    def scaled(self, scale: float) -> Protocol:
+        """The same protocol for a scene that is `scale` times as large as its dataset."""
+        return self if self.near is None else replace(self, near=self.near * scale)
+
+    def camera_for(self, method: Method, camera: Camera) -> Camera:
+        """`camera` with this near plane, which the papers apply only to 2D splats."""
+        if self.near is None or method.traits.rays is not None:
+            return camera
+        return replace(camera, near=self.near)
 
 
 OURS = Protocol()

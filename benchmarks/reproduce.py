@@ -18,7 +18,7 @@ from results_page import write_results
 from scoring import score
 
 from aa_gaussians.formats.files import replacing
-from aa_gaussians.training.recipe import FULL_RUN
+from aa_gaussians.training.schedule import FULL_RUN
 
 
 def clocks() -> dict[str, float]:

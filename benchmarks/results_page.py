@@ -15,7 +15,7 @@ from PIL import Image
 from scipy.ndimage import uniform_filter
 from timing import publish, table
 
-from aa_gaussians.training.recipe import FULL_RUN
+from aa_gaussians.training.schedule import FULL_RUN
 
 Result = dict[str, Any]
 Results = dict[Path, Result]  # by the experiment's folder

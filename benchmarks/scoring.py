@@ -14,6 +14,7 @@ from timing import interleaved_seconds
 from torchvision.utils import save_image
 
 from aa_gaussians import Camera, render
+from aa_gaussians.evaluation.levels import summarise
 from aa_gaussians.evaluation.scores import image_scores
 from aa_gaussians.rendering.render import average_down
 
@@ -35,18 +36,16 @@ def score(folder: Path) -> dict[str, float]:
     """
     from nerfstudio.utils.eval_utils import eval_setup
 
-    from aa_gaussians.studio.evaluation import score_view, summarise
-
     config, pipeline, _, _ = eval_setup(next(folder.glob("run/*/0/config.yml")))
     model, data = pipeline.model, config.pipeline.datamanager
     views, levels = pipeline.datamanager.eval_views, data.eval_downscales
     wide_level = min(levels, key=lambda level: abs(level - min(data.train_downscales)))
-    scene = model.scene()
+    scene, scorer = model.scene(), pipeline.scorer()
     draw = partial(render, scene, background=model.eval_background().tolist())
     results, extras = [], defaultdict(list)
 
     for view in views:
-        scored = list(score_view(model, view, levels, config.pipeline.as_published, pipeline.lpips))
+        scored = list(scorer.score(view))
         results.append({each.level: each.scores for each in scored})
         full = draw(view.camera).rgb.clamp(0, 1)
         frames: dict[str, Callable[[], object]] = {}

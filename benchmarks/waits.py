@@ -8,13 +8,11 @@ from pathlib import Path
 import torch
 from timing import median_seconds, table
 
-from aa_gaussians import Gaussians, formats
+from aa_gaussians import Fitter, Gaussians, Recipe, formats
 from aa_gaussians.demo.scene import orbit
 from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
 from aa_gaussians.training.parameters import Parameters
-from aa_gaussians.training.recipe import Recipe
-from aa_gaussians.training.strategies import mcmc
-from aa_gaussians.training.strategies.adaptive import densify
+from aa_gaussians.training.strategies import Adaptive, Moment, mcmc
 
 COUNT = 1_000_000
 
@@ -25,14 +23,14 @@ def measure(splat: Gaussians, device: torch.device) -> str:
     parameters.statistics[::20] = 1
     scene = parameters.scene(splat.method)
     cameras = camera_table(orbit(3000, 800)).to(device)
-    settings, generator = Recipe().settled("mip", False), torch.Generator()
+    generator = torch.Generator()
+    plan = Fitter(splat[:100], orbit(8, 800), "mip", Recipe(max_gaussians=2 * COUNT), 30_000).plan
+    moment = Moment(plan, plan.rounds[-1], generator)
     with tempfile.TemporaryDirectory() as folder:
         ply = Path(folder, "scene.ply")
         work = {
             "Sampling rates, 3,000 cameras": lambda: sampling_rates(scene.means, cameras),
-            "Densify, adaptive": lambda: densify(
-                parameters, settings, 1, 2 * COUNT, False, generator
-            ),
+            "Densify, adaptive": lambda: Adaptive().densify(parameters, moment),
             "Densify, MCMC": lambda: mcmc.relocate(parameters, COUNT * 21 // 20, generator),
             "Morton order": parameters.in_morton_order,
             "Write the training state": lambda: torch.save(vars(parameters), Path(folder, "state")),

@@ -45,7 +45,6 @@ class ImageCache:
         views: Sequence[View],
         levels: Iterable[int],
         device: torch.device,
-        _: object = None,
         *,
         budget: int | None = None,
         on_device: bool = True,
@@ -73,6 +72,13 @@ class ImageCache:
     def complete(self) -> bool:
         """Whether every view is in memory."""
         return len(self._kept) == len(self._views)
+
+    def bytes_to_come(self) -> int:
+        """How much more of the training device's memory the cache will take."""
+        if self._device.type == "cuda" and not self._on_gpu:
+            return 0
+        decoded = self._kept.keys() | {view for view, job in self._loading.items() if job.done()}
+        return sum(self._bytes(self._views[i]) for i in range(self.capacity) if i not in decoded)
 
     def prefetch(self, view: int) -> None:
         """Start decoding a view that `get` will be asked for."""

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -25,10 +26,12 @@ class LpipsUnavailable(RuntimeError):
 class Lpips:
     """AlexNet as splatfacto scores it, or VGG fed [0, 1] without rescaling, as the papers do."""
 
-    def __init__(self, as_published: bool, device: torch.device, download: bool) -> None:
+    def __init__(
+        self, network: Literal["alex", "vgg"], device: torch.device, download: bool
+    ) -> None:
         from torchvision.models import AlexNet_Weights, VGG16_Weights
 
-        url = (VGG16_Weights if as_published else AlexNet_Weights).DEFAULT.url
+        url = (VGG16_Weights if network == "vgg" else AlexNet_Weights).DEFAULT.url
         weights = Path(torch.hub.get_dir(), "checkpoints", url.rsplit("/", 1)[1])
         remedy = f"Save {url} as {weights} to get it."
         if not weights.exists() and (not download or os.environ.get("AA_GAUSSIANS_OFFLINE")):
@@ -40,12 +43,12 @@ class Lpips:
         socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # torch.hub would wait for ever
         try:
             with torch.random.fork_rng(devices=[]):  # building the network draws random weights
-                metric = LearnedPerceptualImagePatchSimilarity("vgg" if as_published else "alex")
+                metric = LearnedPerceptualImagePatchSimilarity(network)
         except (OSError, RuntimeError) as error:
             raise LpipsUnavailable(f"its weights could not be had ({error}). {remedy}") from error
         finally:
             socket.setdefaulttimeout(timeout)
-        self._network, self._normalize = metric.net.to(device), not as_published
+        self._network, self._normalize = metric.net.to(device), network == "alex"
 
     @torch.no_grad()
     def __call__(self, image: Tensor, truth: Tensor) -> float:
@@ -63,7 +66,11 @@ def psnr(image: Tensor, truth: Tensor, mask: Tensor | None = None) -> float:
 
 
 def image_scores(
-    image: Tensor, truth: Tensor, mask: Tensor | None, lpips: Lpips | None
+    image: Tensor,
+    truth: Tensor,
+    mask: Tensor | None,
+    lpips: Lpips | None,
+    border: Literal["mirror", "zeros"] = "mirror",
 ) -> dict[str, float]:
     """Scores of [H, W, 3] images in [0, 1], over the pixels that `mask` keeps.
 
@@ -77,7 +84,9 @@ def image_scores(
     scores = {"psnr": psnr(image, truth, mask)}
     side = min(image.shape[:2])
     if side >= SMALLEST_SSIM_SIDE:
-        scores["ssim"] = ssim(image, truth) if mask is None else _masked_ssim(image, truth, mask)
+        scores["ssim"] = (
+            ssim(image, truth, border) if mask is None else _masked_ssim(image, truth, mask)
+        )
     if lpips is not None and side >= SMALLEST_LPIPS_SIDE:
         scores["lpips"] = lpips(image, truth) / kept  # blanked pixels are equal, and add nothing
     return scores

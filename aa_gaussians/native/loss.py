@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,8 +32,37 @@ def photometric_loss(
     return _run(image, target, background, mask, ssim_weight, gradient)[0]
 
 
-def ssim(a: Tensor, b: Tensor) -> float:
-    """The SSIM of two float32 [H, W, 3] images in [0, 1], as torchmetrics defines it."""
+def image_loss(
+    image: Tensor,
+    target: Tensor,
+    background: Sequence[float] = _BLACK,
+    mask: Tensor | None = None,
+    ssim_weight: float = 0.2,
+) -> Tensor:
+    """`photometric_loss` as a term of a loss in torch: gradients flow back to `image`."""
+    gradient = torch.empty(image.shape, dtype=image.dtype, device=image.device)
+    loss = photometric_loss(image.detach(), target, background, mask, ssim_weight, gradient)
+    return _WithGradient.apply(image, loss, gradient)
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, image: Tensor, loss: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None, None]:
+        return d_loss * ctx.saved_tensors[0], None, None
+
+
+def ssim(a: Tensor, b: Tensor, border: Literal["mirror", "zeros"] = "mirror") -> float:
+    """The SSIM of two float32 [H, W, 3] images in [0, 1].
+
+    torchmetrics mirrors the images at their border, and the papers' code pads them with zeros.
+    """
+    if border == "zeros":
+        return 1 - _run(a, b, _BLACK, None, 1.0, None)[0].item()
     rows, columns = (_mirrored(size, a.device) for size in a.shape[:2])
     a, b = (image.index_select(0, rows).index_select(1, columns) for image in (a, b))
     return 1 - _run(a, b, _BLACK, None, 1.0, None)[1].item()

@@ -22,10 +22,13 @@ def camera_table(cameras: Sequence[Camera]) -> Tensor:
     return torch.column_stack([projections.flatten(1), focals]).float()
 
 
-def sampling_rates(means: Tensor, table: Tensor, near: float = NEAR) -> Tensor:
+def sampling_rates(
+    means: Tensor, table: Tensor, near: float = NEAR, filter_unseen: bool = True
+) -> Tensor:
     """[2, N]: the highest and the lowest rate among the cameras that see each mean.
 
-    A mean that none sees gets the smallest of the others', or infinity (no filter) if none is seen.
+    A mean that none sees gets the smallest of the others'. It gets infinity, which means no filter,
+    if there are no others or `filter_unseen` is off.
     """
     module = backend.module_for(means.device)
     rates = means.new_empty(2, len(means))
@@ -42,4 +45,5 @@ def sampling_rates(means: Tensor, table: Tensor, near: float = NEAR) -> Tensor:
     if len(means) == 0:
         return rates
     seen = rates[0] > 0
-    return rates.where(seen, rates.where(seen, torch.inf).amin(dim=1, keepdim=True))
+    rates = rates.where(seen, torch.inf)
+    return rates.where(seen, rates.amin(dim=1, keepdim=True)) if filter_unseen else rates

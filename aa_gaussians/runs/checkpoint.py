@@ -9,7 +9,6 @@ from __future__ import annotations
 import pickle
 import zipfile
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from aa_gaussians.runs.errors import CheckpointError
 from aa_gaussians.runs.folder import checkpoint_path, checkpoints_in, find_checkpoint, folder_of
 from aa_gaussians.runs.saved_config import saved_dataset
 from aa_gaussians.runs.schema import FORMAT_VERSION, PROTOCOLS, upgraded
+from aa_gaussians.training.state import unpack_cameras
 
 _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, OverflowError, RuntimeError, ValueError)
 
@@ -144,16 +144,3 @@ def write(
             if older < path:
                 older.unlink(missing_ok=True)
     return path
-
-
-def pack_cameras(cameras: Sequence[Camera]) -> dict[str, Tensor]:
-    return {
-        "viewmats": torch.stack([camera.viewmat for camera in cameras]),
-        "Ks": torch.stack([camera.K for camera in cameras]),
-        "sizes": torch.tensor([(camera.width, camera.height) for camera in cameras]),
-    }
-
-
-def unpack_cameras(packed: dict[str, Tensor]) -> list[Camera]:
-    rows = zip(packed["viewmats"], packed["Ks"], packed["sizes"].tolist(), strict=True)
-    return [Camera(viewmat, K, width, height) for viewmat, K, (width, height) in rows]

@@ -47,6 +47,7 @@ SCHEMA: dict[str, Any] = {
             "evaluate_3d": bool,
             "culling": bool,
         },
+        "strategy": Maybe(dict),  # what a user's strategy keeps
         "steps_done": int,
         "seed": int,
     },

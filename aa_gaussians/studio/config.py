@@ -30,7 +30,7 @@ from aa_gaussians.studio.launch import Launcher
 from aa_gaussians.studio.model import GaussianModelConfig
 from aa_gaussians.studio.pipeline import GaussianPipelineConfig
 from aa_gaussians.studio.reopen import reopen
-from aa_gaussians.training.recipe import FULL_RUN
+from aa_gaussians.training.schedule import FULL_RUN
 
 RENDER_METHODS: dict[str, MethodName] = {
     traits.command: name for name, traits in TRAITS.items() if traits.command

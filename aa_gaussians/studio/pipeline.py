@@ -18,7 +18,7 @@ from tyro.conf import Suppress
 
 from aa_gaussians.captures.photos import CaptureError
 from aa_gaussians.captures.stored import StoredCapture
-from aa_gaussians.captures.views import View
+from aa_gaussians.evaluation.levels import Scorer, summarise
 from aa_gaussians.evaluation.scores import Lpips, LpipsUnavailable
 from aa_gaussians.native import backend
 from aa_gaussians.protocol import Protocol
@@ -26,7 +26,6 @@ from aa_gaussians.runs import checkpoint
 from aa_gaussians.runs.checkpoint import Checkpoint
 from aa_gaussians.runs.folder import checkpoint_path
 from aa_gaussians.studio.datamanager import PhotoDataManager, PhotoDataManagerConfig
-from aa_gaussians.studio.evaluation import Scored, score_view, summarise
 from aa_gaussians.studio.model import GaussianModel, GaussianModelConfig
 from aa_gaussians.studio.report import say
 from aa_gaussians.studio.subclass import load_own_parameters
@@ -76,7 +75,7 @@ class GaussianPipeline(VanillaPipeline):
             scene_box=SceneBox(torch.tensor([[-1.0] * 3, [1.0] * 3])),
             num_train_data=0,
             device=device,
-            as_published=config.as_published,
+            protocol=self.protocol,
         ).to(device)
 
     def load_pipeline(self, loaded_state: dict[str, Any], step: int) -> None:
@@ -104,21 +103,30 @@ class GaussianPipeline(VanillaPipeline):
     def lpips(self) -> Lpips | None:
         training = self.test_mode == "val"  # which must not wait on a network
         try:
-            return Lpips(self.config.as_published, self.device, download=not training)
+            return Lpips(self.protocol.lpips, self.device, download=not training)
         except LpipsUnavailable as reason:
             if not training:
                 say(f"LPIPS is left out: {reason}", "yellow")
             return None
 
-    def _score(self, view: View) -> list[Scored]:
-        levels = self.datamanager.config.eval_downscales
-        return list(score_view(self.model, view, levels, self.config.as_published, self.lpips))
+    def scorer(self) -> Scorer:
+        """Scores the scene as it is now."""
+        model = self.model
+        return Scorer(
+            model.scene(),
+            tuple(model.eval_background().tolist()),
+            self.datamanager.config.eval_downscales,
+            self.protocol.scaled(self.datamanager.capture.scale),
+            model.eval_subpixels(),
+            self.lpips,
+            model.config.color_corrected_metrics,
+        )
 
     def get_eval_image_metrics_and_images(
         self, step: int
     ) -> tuple[dict[str, float], dict[str, Tensor]]:
         """The first eval view: always the same one, so that its curve shows progress."""
-        scored = self._score(self.datamanager.eval_views[0])
+        scored = list(self.scorer().score(self.datamanager.eval_views[0]))
         metrics = summarise([{each.level: each.scores for each in scored}], with_std=False)
         return metrics, {f"img_d{each.level}": each.side_by_side() for each in scored}
 
@@ -131,10 +139,10 @@ class GaussianPipeline(VanillaPipeline):
                 f"{self.datamanager.get_datapath()} has no photos left over to score on; "
                 "train with --pipeline.datamanager.hold-out-every to keep some"
             )
-        results = []
+        scorer, results = self.scorer(), []
         quiet = step is not None or not CONSOLE.is_terminal
         for index, view in enumerate(track(views, "Scoring", transient=True, disable=quiet)):
-            scored = self._score(view)
+            scored = list(scorer.score(view))
             results.append({each.level: each.scores for each in scored})
             for each in scored if output_path else ():
                 name = f"eval_img_{index:04d}_d{each.level}.png"

@@ -22,7 +22,7 @@ from aa_gaussians.runs.saver import Saver
 from aa_gaussians.runs.schema import protocol_name
 from aa_gaussians.runs.stopping import stopping_on_signals
 from aa_gaussians.studio import loggers, report
-from aa_gaussians.studio.fit import Fit
+from aa_gaussians.studio.loop import loop_for
 from aa_gaussians.studio.pipeline import GaussianPipeline
 from aa_gaussians.studio.report import TrainingProgress, say, warn
 from aa_gaussians.studio.settings import flags_of, packed, settings_among
@@ -63,7 +63,7 @@ class GaussianTrainer(host.Trainer):
         self.pipeline = config.pipeline.setup(
             device=self.device, test_mode=test_mode, world_size=ranks.count, start=start
         )
-        self.loop = Fit(self.pipeline, config.max_num_iterations, config.machine.seed, ranks)
+        self.loop = loop_for(self.pipeline, config.max_num_iterations, config.machine.seed, ranks)
         self.optimizers = self.setup_optimizers()
         self.callbacks = self.pipeline.get_training_callbacks(
             TrainingCallbackAttributes(self.optimizers, self.grad_scaler, self.pipeline, self)
@@ -215,7 +215,8 @@ class GaussianTrainer(host.Trainer):
         if self._leads:
             loss, count = sum(finite) / len(finite) if finite else math.nan, len(self.loop.fitter)
             progress.update(self.step + 1, loss, count, seconds)
-            loggers.log_steps(self.step, loss, seconds, pixels, {"gaussian_count": count})
+            metrics = {"gaussian_count": count} | self.pipeline.model.logged
+            loggers.log_steps(self.step, loss, seconds, pixels, metrics)
 
     def _evaluate(self, done: int) -> None:
         config, pipeline = self.config, self.pipeline

@@ -1,83 +1,111 @@
-"""The training loop's body, for every method: steps, schedules and densification."""
+"""`Fitter`: trains Gaussians on one view at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aa_gaussians.camera import Camera
+from aa_gaussians.camera import NEAR, Camera
 from aa_gaussians.gaussians import Gaussians
-from aa_gaussians.method import Method
+from aa_gaussians.method import Method, MethodName
 from aa_gaussians.native.memory import available_bytes
-from aa_gaussians.native.rasterizer import Rasterizer
+from aa_gaussians.native.rasterizer import BETAS, Rasterizer
 from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
-from aa_gaussians.training.initialise import camera_to_world
+from aa_gaussians.protocol import OURS, Protocol
+from aa_gaussians.training import sizing
+from aa_gaussians.training.initialise import thinned
+from aa_gaussians.training.objectives import InPython, Loss, Objective, Photometric
 from aa_gaussians.training.parameters import Parameters
-from aa_gaussians.training.recipe import FULL_RUN, Recipe, Schedule
-from aa_gaussians.training.step import Correct, FusedStep, Reduce
-from aa_gaussians.training.strategies import mcmc
-from aa_gaussians.training.strategies.adaptive import densify, reset_opacity
+from aa_gaussians.training.recipe import Recipe, Settled
+from aa_gaussians.training.schedule import Event, Moment, Plan
+from aa_gaussians.training.state import pack_method, pack_parameters, unpack_parameters
+from aa_gaussians.training.step import FusedStep, Reduce
+from aa_gaussians.training.strategies import Adaptive, Mcmc, Strategy
 
-_BETA1, _BETA2 = 0.9, 0.999  # as in cuda/math/update.h
-_FIRST_DENSIFICATION, _RESET_EVERY, _SH_EVERY = 500, 3_000, 1_000  # steps of a full run
+_STRATEGIES: dict[str, type[Strategy]] = {"adaptive": Adaptive, "mcmc": Mcmc}
+_SH_EVERY = 1_000  # steps of a full run
 _RATES_EVERY, _SORT_EVERY = 100, 500  # actual steps
 _FINAL_MEANS_LR = 0.01
-_FULL_CAP_AT = 0.8  # of the way through densification
 _RATIO_WEIGHT = 0.01  # splatfacto applies 0.1 on every tenth step
 # MCMC's noise and scale penalty have units of length, and were tuned on scenes about this large.
 _MCMC_EXTENT = 5.0
-# Parameters and moments, their copy while densifying, the rasterizer's scratch, and room to spare.
-_BYTES_PER_GAUSSIAN = 2_500
 
 
 class Fitter:
     """Fits Gaussians to images, one view a step, on the scene's device.
 
     `cameras` are the training views at the finest level, and the coarsest level is `coarsest`
-    times smaller. `reduce` sums a tensor in place over all ranks, which stay identical if they
-    share a seed. A trained scene (one with a `method`) that is not densified keeps its SH degree.
+    times smaller. `strategy` replaces the one that the recipe names. `reduce` sums a tensor in
+    place over all ranks, which stay identical if they share a seed. `reserved_bytes` of the
+    device's free memory are left for the caller. A trained scene (one with a `method`) that is
+    not densified keeps its SH degree.
     """
 
     def __init__(
         self,
         scene: Gaussians,
         cameras: Sequence[Camera],
-        method: Method,
+        method: MethodName | Method,
         recipe: Recipe,
         total_steps: int,
+        *,
         seed: int = 0,
-        as_published: bool = False,
+        strategy: Strategy | None = None,
+        protocol: Protocol = OURS,
         white_background: bool = False,
-        reduce: Reduce | None = None,
-        coarsest: float = 1.0,
         random_start: bool = False,
+        coarsest: float = 1.0,
+        reduce: Reduce | None = None,
+        reserved_bytes: int = 0,
     ) -> None:
         scene.validate()
-        self.method, self.device, self.steps_done = method, scene.means.device, 0
+        if total_steps < 1 or not cameras:
+            raise ValueError(
+                f"Fitter needs a step and a camera, not {total_steps} and {len(cameras)}"
+            )
+        self.method, self.device, self.steps_done = Method.of(method), scene.means.device, 0
         self._seed, self._reduce, self._coarsest = seed, reduce, coarsest
-        self._white_background, self._as_published = white_background, as_published
         self._rasterizer = Rasterizer(self.device)
         self._cameras = camera_table(cameras).to(self.device)
-        self._schedule = Schedule(total_steps, round(self._sum_over_ranks(1.0)))
-        views = total_steps * self._schedule.ranks
-        self.settings = recipe.settled(method.name, as_published, views, random_start)
-        self._adds_sh = self.settings.densify or scene.method is None
-        self._extent = _extent(cameras, None if as_published else scene.means)
-        self._cap = self._choose_cap(cameras, len(scene))
+        ranks = round(self._sum_over_ranks(1.0))
+        settled = recipe.settled(self.method, protocol, total_steps * ranks, random_start)
+        self.strategy = strategy or _STRATEGIES[settled.strategy]()
+        self.budget = sizing.budget(cameras, len(scene))
+        self.plan = Plan(
+            settled,
+            self.method,
+            protocol,
+            total_steps,
+            ranks,
+            sizing.extent(cameras, scene.means, protocol),
+            self._choose_cap(settled, protocol, len(scene), reserved_bytes),
+            white_background,
+        )
+        trained = scene.method is not None
+        self.schedule = self._schedule(adds_sh=settled.densify or not trained)
 
-        if len(scene) > self._cap:
-            scene = scene[torch.randperm(len(scene), generator=self._generator())[: self._cap]]
-        if self._uses_mcmc:
-            opacities = torch.full_like(scene.opacities, mcmc.INITIAL_OPACITY)
-            scene = replace(scene, scales=scene.scales * mcmc.INITIAL_SHRINK, opacities=opacities)
+        scene = thinned(scene, self.plan.cap, self._generator())
+        if settled.densify and not trained:
+            scene = self.strategy.start(scene)
         parameters = Parameters.of(scene)
-        self._adopt(parameters.in_morton_order() if self.settings.densify else parameters)
+        self._adopt(parameters.in_morton_order() if settled.densify else parameters)
         self._refresh_rates()
+
+    def _schedule(self, adds_sh: bool) -> list[Event]:
+        """All that happens between steps, in order. Sampling rates follow any new Gaussians."""
+        plan, events = self.plan, []
+        if adds_sh:
+            every = plan.at(_SH_EVERY)
+            events.append(Event(_add_sh_degree, range(every, plan.steps + 1, every)))
+        if plan.recipe.densify:
+            events += self.strategy.schedule(plan)
+            sorts = {step for step in plan.rounds if step % _SORT_EVERY < plan.rounds.step}
+            events.append(Event(_sort_in_space, sorts))
+        return events
 
     def __len__(self) -> int:
         return len(self._parameters)
@@ -86,20 +114,36 @@ class Fitter:
         self,
         camera: Camera,
         target: Tensor,
-        background: Sequence[float],
+        background: Sequence[float] = (0.0, 0.0, 0.0),
         mask: Tensor | None = None,
-        correct: Correct | None = None,
     ) -> Tensor:
-        """Train on one view, and return the loss without waiting for it.
+        """Train on one photo, and return the loss without waiting for the device.
 
-        See `photometric_loss` for `target` and `mask`. `correct` maps the image before the loss.
-        Its parameters, and whatever `camera.viewmat` was computed from, receive gradients.
+        `target` is float32 RGB, uint8 RGB, or uint8 straight RGBA to be laid over `background`.
+        Pixels where `mask` is False are left out. Whatever `camera.viewmat` was computed from
+        receives gradients.
         """
-        self._step.optimizer.set(**self.update())
-        weight = self.settings.ssim_lambda
-        loss = self._step(camera, self.method, target, background, mask, weight, correct)
+        return self.minimise(self.photometric(target, background, mask), camera, background)
+
+    def step_on(
+        self, loss: Loss, camera: Camera, background: Sequence[float] = (0.0, 0.0, 0.0)
+    ) -> Tensor:
+        """Train on `loss(image, scene)`, which is written in torch, and return its value."""
+        return self.minimise(InPython(loss, self.method), camera, background)
+
+    def photometric(
+        self, target: Tensor, background: Sequence[float], mask: Tensor | None
+    ) -> Photometric:
+        """The recipe's own objective for a photo."""
+        return Photometric(target, background, mask, self.plan.recipe.ssim_lambda)
+
+    def minimise(self, objective: Objective, camera: Camera, background: Sequence[float]) -> Tensor:
+        """One step on any objective, and then whatever the schedule has next."""
+        self._step.optimizer.set(**self.optimizer_settings())
+        camera = self.plan.protocol.camera_for(self.method, camera)
+        loss = self._step(camera, self.method, background, objective)
         self.steps_done += 1
-        self._maintain()
+        self._follow_schedule()
         return loss
 
     def scene(self) -> Gaussians:
@@ -120,8 +164,9 @@ class Fitter:
     def state_dict(self) -> dict[str, Any]:
         """All that a resumed run needs. Random numbers come from the seed and the step."""
         return {
-            "parameters": vars(self._parameters).copy(),
-            "method": asdict(self.method),
+            "parameters": pack_parameters(self._parameters),
+            "method": pack_method(self.method),
+            "strategy": self.strategy.state_dict(),
             "steps_done": self.steps_done,
             "seed": self._seed,
         }
@@ -133,84 +178,69 @@ class Fitter:
             return {name: moved(value) for name, value in item.items()}
 
         self.steps_done, self._seed = state["steps_done"], state["seed"]
-        parameters = Parameters(**moved(state["parameters"]))
-        cap = self.settings.max_gaussians
+        if state.get("strategy"):
+            self.strategy.load_state_dict(state["strategy"])
+        parameters = unpack_parameters(moved(state["parameters"]))
+        cap = self.plan.recipe.max_gaussians
         if cap is not None and len(parameters) > cap:
             by_opacity = parameters.values["opacities"].argsort(descending=True, stable=True)
             parameters = parameters.take(by_opacity[:cap].sort().values)
         self._adopt(parameters)
 
-    def update(self) -> dict[str, Any]:
-        """The optimizer's settings for the next step, as cuda/api.h's Update has them."""
-        s, step, ranks = self.settings, self.steps_done + 1, self._schedule.ranks
-        progress = min(step / self._schedule.total, 1.0)
-        reach = self._extent * _FINAL_MEANS_LR**progress
-        means_lr, noise = s.means_lr * reach, mcmc.NOISE_RATE * reach
-        late = s.final_lr_factor ** max(2 * progress - 1, 0.0)
-        others = (s.rotation_lr, s.scale_lr, s.opacity_lr, s.colour_lr, s.sh_lr)
+    def optimizer_settings(self) -> dict[str, Any]:
+        """Those of the next step, as cuda/api.h's Update has them."""
+        plan, step = self.plan, self.steps_done + 1
+        r, ranks = plan.recipe, plan.ranks
+        progress = min(step / plan.steps, 1.0)
+        reach = plan.extent * _FINAL_MEANS_LR**progress
+        late = r.final_lr_factor ** max(2 * progress - 1, 0.0)
+        others = (r.rotation_lr, r.scale_lr, r.opacity_lr, r.colour_lr, r.sh_lr)
         # Adam's square-root rule: a batch of views has less noise, and takes a longer step.
-        scale = math.sqrt(ranks) / (1 - _BETA1**step)
+        scale = math.sqrt(ranks) / (1 - BETAS[0] ** step)
         per_gaussian = ranks / max(len(self), 1)  # gradients are summed over ranks, not averaged
-        unit = _MCMC_EXTENT / self._extent
+        unit = _MCMC_EXTENT / plan.extent
         return {
-            "rates": [scale * means_lr, *(scale * late * rate for rate in others)],
-            "second_correction": 1 / (1 - _BETA2**step),
-            "opacity_decay": s.opacity_decay * per_gaussian,
-            "scale_decay": s.scale_decay * unit * per_gaussian / 3,
-            "ratio_decay": _RATIO_WEIGHT * per_gaussian * s.use_scale_regularization,
-            "max_ratio": s.max_gauss_ratio,
-            "noise": noise * unit**2 * math.sqrt(ranks) * self._uses_mcmc,
+            "rates": [scale * r.means_lr * reach, *(scale * late * rate for rate in others)],
+            "second_correction": 1 / (1 - BETAS[1] ** step),
+            "opacity_decay": r.opacity_decay * per_gaussian,
+            "scale_decay": r.scale_decay * unit * per_gaussian / 3,
+            "ratio_decay": _RATIO_WEIGHT * per_gaussian * r.use_scale_regularization,
+            "max_ratio": r.max_gauss_ratio,
+            "noise": self.strategy.noise * reach * unit**2 * math.sqrt(ranks) * r.densify,
             "seed": self._step_seed(),
         }
 
-    @property
-    def _uses_mcmc(self) -> bool:
-        return self.settings.densify and self.settings.strategy == "mcmc"
+    def _follow_schedule(self) -> None:
+        step, parameters = self.steps_done, self._parameters
+        if len(self) and (due := [event for event in self.schedule if step in event.after]):
+            moment = Moment(self.plan, step, self._generator())
+            for event in due:
+                parameters = event.action(parameters, moment)
+        changed = parameters is not self._parameters
+        if changed:
+            self._adopt(parameters)
+        if changed or step % _RATES_EVERY == 0 or step == self.plan.steps:
+            self._refresh_rates()
 
     def _adopt(self, parameters: Parameters) -> None:
         self._step = FusedStep(self._rasterizer, parameters, self._reduce)
         self._parameters = parameters
+        # A grown scene asks for larger blocks than any that the allocator has kept.
+        if self.device.type == "cuda" and (
+            torch.cuda.memory_reserved(self.device) > 3 * torch.cuda.memory_allocated(self.device)
+        ):
+            torch.cuda.empty_cache()
 
     def _refresh_rates(self) -> None:
-        rates = sampling_rates(self._parameters.values["means"], self._cameras)
+        protocol = self.plan.protocol
+        rates = sampling_rates(
+            self._parameters.values["means"],
+            self._cameras,
+            protocol.near or NEAR,
+            filter_unseen=protocol.recipe == "ours" or self.method.filter != "adaptive",
+        )
         rates[1] /= self._coarsest
         self._parameters.rates.copy_(rates)
-
-    def _maintain(self) -> None:
-        s, schedule, step = self.settings, self._schedule, self.steps_done
-        parameters = self._parameters
-        degree = min(step // schedule.at(_SH_EVERY), s.sh_degree)
-        if self._adds_sh and parameters.values["sh"].shape[1] < (degree + 1) ** 2:
-            parameters = parameters.with_sh_degree(degree)
-
-        first, reset_every = schedule.at(_FIRST_DENSIFICATION), schedule.at(_RESET_EVERY)
-        densifying = s.densify and len(self) > 0 and step < schedule.at(s.stop_split_at)
-        if densifying and step > first and step % schedule.interval == 0:
-            parameters = self._densified(parameters, prune_large=step > reset_every)
-            if step % _SORT_EVERY < schedule.interval:
-                parameters = parameters.in_morton_order()
-        changed = parameters is not self._parameters
-        if changed:
-            self._adopt(parameters)
-        if changed or step % _RATES_EVERY == 0 or step == schedule.total:
-            self._refresh_rates()
-
-        resets = densifying and s.strategy == "adaptive" and s.reset_opacity
-        if resets and (step % reset_every == 0 or (self._white_background and step == first)):
-            reset_opacity(parameters, self.method)
-
-    def _densified(self, parameters: Parameters, prune_large: bool) -> Parameters:
-        if self._uses_mcmc:
-            # A short run has fewer rounds, and grows as much in all.
-            rounds = 100 * self._schedule.total / (FULL_RUN * self._schedule.interval)
-            count = math.ceil(len(self) * mcmc.GROWTH ** (1 / min(max(rounds, 0.25), 1)))
-            return mcmc.relocate(parameters, min(count, self._cap), self._generator())
-        settings, cap = self.settings, self._cap
-        if not self._as_published:
-            # Room is let out gradually, so that fine detail, which asks for it last, gets some.
-            progress = self.steps_done / self._schedule.at(settings.stop_split_at)
-            cap = int(cap * min(math.sqrt(progress / _FULL_CAP_AT), 1))
-        return densify(parameters, settings, self._extent, cap, prune_large, self._generator())
 
     def _step_seed(self) -> int:
         return hash((self._seed, self.steps_done)) % 2**32  # a hash of integers is never salted
@@ -224,33 +254,31 @@ class Fitter:
             self._reduce(total)
         return total.item()
 
-    def _choose_cap(self, cameras: Sequence[Camera], initial_count: int) -> int:
-        if self.settings.max_gaussians is not None:
-            return self.settings.max_gaussians
-        if not self.settings.densify:
+    def _choose_cap(
+        self,
+        recipe: Settled,
+        protocol: Protocol,
+        initial_count: int,
+        reserved_bytes: int,
+    ) -> int:
+        if recipe.max_gaussians is not None:
+            return recipe.max_gaussians
+        if not recipe.densify:
             return initial_count
+        free = available_bytes(self.device) - reserved_bytes
         # A soft minimum, as ranks can only add: it is never above the smallest device's figure.
-        fits = max(available_bytes(self.device) / _BYTES_PER_GAUSSIAN, 1.0)
+        fits = max(free / sizing.BYTES_PER_GAUSSIAN, 1.0)
         cap = int(self._sum_over_ranks(fits**-8) ** (-1 / 8))
-        if self._as_published and not self._uses_mcmc:
+        if protocol.recipe == "papers" and recipe.strategy == "adaptive":
             return cap
-        return min(cap, max(_budget(cameras), 3 * initial_count))
+        return min(cap, self.budget)
 
 
-def scene_from_state(state: dict[str, Any]) -> Gaussians:
-    return Parameters(**state["parameters"]).scene(Method(**state["method"]))
+def _add_sh_degree(parameters: Parameters, moment: Moment) -> Parameters:
+    degree = min(moment.step // moment.plan.at(_SH_EVERY), moment.plan.recipe.sh_degree)
+    has_enough = parameters.values["sh"].shape[1] >= (degree + 1) ** 2
+    return parameters if has_enough else parameters.with_sh_degree(degree)
 
 
-def _budget(cameras: Sequence[Camera]) -> int:
-    """A Gaussian for every 200 training pixels, and up to ten times that for a small capture."""
-    pixels = sum(camera.width * camera.height for camera in cameras)
-    return min(max(pixels // 200, min(pixels // 20, 100_000)), 3_000_000)
-
-
-def _extent(cameras: Sequence[Camera], means: Tensor | None) -> float:
-    """The papers' measure is the cameras' spread, which is too small if they all face one way."""
-    positions = camera_to_world(cameras)[:, :3, 3]
-    spread = 1.1 * (positions - positions.mean(0)).norm(dim=1).max().item()
-    if means is not None and len(means):
-        spread = max(spread, (means.cpu() - positions.mean(0)).norm(dim=1).median().item())
-    return spread or 1.0
+def _sort_in_space(parameters: Parameters, moment: Moment) -> Parameters:
+    return parameters.in_morton_order()

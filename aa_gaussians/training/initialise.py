@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from scipy.spatial import KDTree
@@ -42,17 +43,34 @@ def initial_gaussians(
     if colours is not None:
         sh[:, 0] = (colours / (255 if colours.dtype == torch.uint8 else 1) - 0.5) / SH_C0
 
-    distances, _ = KDTree(points).query(points, _NEIGHBOURS + 1, workers=torch.get_num_threads())
-    spacing = torch.from_numpy(distances[:, 1:]).square().mean(dim=1).sqrt().float()
-    # Repeated points would have no size at all.
-    spacing = spacing.clamp_min(1e-3 * spacing.mean())
     return Gaussians(
         means=points,
         quats=torch.tensor([1.0, 0.0, 0.0, 0.0]).repeat(len(points), 1),
-        scales=spacing[:, None].repeat(1, 3),
+        scales=_spacing(points),
         opacities=torch.full((len(points),), _OPACITY),
         sh=sh,
     )
+
+
+def thinned(scene: Gaussians, most: int, generator: torch.Generator) -> Gaussians:
+    """At most that many: a trained scene's largest, or random seeds widened to fill the gaps."""
+    if len(scene) <= most:
+        return scene
+    if scene.method is not None:
+        area = scene.opacities * scene.scales.topk(2, dim=1).values.prod(dim=1)
+        return scene[area.argsort(descending=True, stable=True)[:most]]
+    kept = scene[torch.randperm(len(scene), generator=generator)[:most].to(scene.means.device)]
+    if most <= _NEIGHBOURS:
+        return kept
+    return replace(kept, scales=_spacing(kept.means.cpu()).to(kept.scales))
+
+
+def _spacing(points: Tensor) -> Tensor:
+    """[N, 3]: the root mean square distance to the nearest neighbours, on every axis."""
+    distances, _ = KDTree(points).query(points, _NEIGHBOURS + 1, workers=torch.get_num_threads())
+    spacing = torch.from_numpy(distances[:, 1:]).square().mean(dim=1).sqrt().float()
+    # Repeated points would have no size at all.
+    return spacing.clamp_min(1e-3 * spacing.mean())[:, None].repeat(1, 3)
 
 
 def camera_to_world(cameras: Sequence[Camera]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.gaussians import Gaussians, finite_rows, rotations
 from aa_gaussians.method import Method
 from aa_gaussians.native.rasterizer import FIELDS
 
@@ -53,6 +53,22 @@ class Parameters:
             self.rates.index_select(1, rows),
         )
 
+    def repeated(self, copies: Tensor) -> tuple[Parameters, Tensor, Tensor]:
+        """Each Gaussian `copies` times, side by side, which keeps them in spatial order.
+
+        Also gives the new rows that have siblings, and the old row of each of those.
+        """
+        sources = torch.repeat_interleave(copies)
+        rows = (copies[sources] > 1).nonzero()[:, 0]
+        return self.take(sources), rows, sources[rows]
+
+    def move(self, rows: Tensor, deviations: Tensor) -> None:
+        """Move those means by [len(rows), 3] standard deviations along their own axes."""
+        offsets = deviations * self.values["scales"][rows].exp()
+        axes = rotations(self.values["quats"][rows])
+        self.values["means"][rows] += (axes * offsets[:, None]).sum(dim=2)
+        self.restart_moments(rows)
+
     def restart_moments(self, rows: Tensor) -> None:
         for moments in self.moments.values():
             moments.index_fill_(0, rows, 0)
@@ -67,9 +83,7 @@ class Parameters:
         )
 
     def finite_rows(self) -> Tensor:
-        means, quats, scales, opacities, sh = (self.values[name] for name in FIELDS)
-        total = means.sum(1) + quats.sum(1) + scales.sum(1) + scales.exp().sum(1) + sh.sum((1, 2))
-        return (total + opacities).isfinite()
+        return finite_rows([*self.values.values(), self.values["scales"].exp()])
 
     def in_morton_order(self) -> Parameters:
         """Neighbours in space become neighbours in memory, so that tiles share cache lines."""

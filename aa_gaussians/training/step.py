@@ -1,9 +1,9 @@
-"""One training step as native calls: render, loss, backward and Adam."""
+"""One training step as native calls: render, objective, backward and Adam."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,19 +11,19 @@ from torch import Tensor
 from aa_gaussians.camera import Camera
 from aa_gaussians.method import Method
 from aa_gaussians.native.backend import share
-from aa_gaussians.native.loss import photometric_loss
 from aa_gaussians.native.rasterizer import FIELDS, VIEW_GRADIENTS, Rasterizer, viewmat_gradient
+from aa_gaussians.training.objectives import Objective
 from aa_gaussians.training.parameters import Parameters
 
 Reduce = Callable[[Tensor], None]
-Correct = Callable[[Tensor], Tensor]
+"""Replaces a tensor by its sum over all ranks."""
 
 
 class FusedStep:
     """Binds one set of parameters to the kernels.
 
-    Alone, the backward kernel applies Adam itself, and gradients never reach memory. With
-    `reduce` they are stored, summed over the ranks, and then applied by the same code.
+    Usually the backward kernel applies Adam itself, and gradients never reach memory. They are
+    stored first only if something must be added to them: other ranks' or a loss's own.
     """
 
     def __init__(self, rasterizer: Rasterizer, parameters: Parameters, reduce: Reduce | None):
@@ -33,71 +33,72 @@ class FusedStep:
         self.optimizer = rasterizer.module.Optimizer(
             [share(parameters.moments[name].view(torch.uint32)) for name in FIELDS]
         )
-        self._sink, self._statistics = self.optimizer, parameters.statistics
-        if reduce is not None:
-            shapes = [tensor.shape for tensor in (*values, parameters.statistics)]
-            self._exchanged = values[0].new_empty(sum(shape.numel() for shape in shapes))
-            parts = self._exchanged.split([shape.numel() for shape in shapes])
-            self._sink = rasterizer.gradients(parts[:-1])
-            self._statistics = parts[-1].view(shapes[-1])
-        self._images = values[0].new_empty(2, 0)
+        self._pixels = values[0].new_empty(0)
 
     def __call__(
-        self,
-        camera: Camera,
-        method: Method,
-        target: Tensor,
-        background: Sequence[float],
-        mask: Tensor | None,
-        ssim_weight: float,
-        correct: Correct | None,
+        self, camera: Camera, method: Method, background: Sequence[float], objective: Objective
     ) -> Tensor:
-        rasterizer = self.rasterizer
+        rasterizer, parameters = self.rasterizer, self.parameters
         native, context = rasterizer.native, rasterizer.context()
         view = rasterizer.view(camera, method, background)
-        rgb, d_rgb = self._image_pair(camera)
-        d_view = rgb.new_empty(VIEW_GRADIENTS) if camera.viewmat.requires_grad else None
-        image = rasterizer.image(rgb)
-        if self._reduce is not None:
-            self._statistics.zero_()
+        spare, *parts = self._images(camera, objective.needs_depth)
+        d_view = spare.new_empty(VIEW_GRADIENTS) if camera.viewmat.requires_grad else None
+        image = rasterizer.image(*parts)
 
         while True:
             native.forward(context, self._scene, view, image, keep=True)
-            if correct is None:
-                loss = photometric_loss(rgb, target, background, mask, ssim_weight, d_rgb)
-            elif native.fitted():  # the correction's own gradients must be added only once
-                with torch.enable_grad():
-                    leaf = rgb.detach().requires_grad_()
-                    corrected = correct(leaf)
-                d_shown = corrected.new_empty(corrected.shape)
-                loss = photometric_loss(corrected, target, background, mask, ssim_weight, d_shown)
-                corrected.backward(d_shown)
-                assert leaf.grad is not None
-                d_rgb = leaf.grad.contiguous()
-            else:
+            if not (objective.repeatable or native.fitted()):
                 continue
+            verdict = objective(parts, parameters, spare)
+            stored = self._stored if self._reduce or verdict.d_values else None
             native.backward(
                 context,
                 self._scene,
                 image,
-                rasterizer.image(d_rgb),
-                into=self._sink,
-                statistics=share(self._statistics),
+                rasterizer.image(*verdict.d_image),
+                into=stored.sink if stored else self.optimizer,
+                statistics=share(stored.statistics.zero_() if stored else parameters.statistics),
                 view_gradients=share(d_view),
             )
             if native.fitted():
                 break
 
-        if self._reduce is not None:
-            self._reduce(self._exchanged)
-            self.parameters.statistics.add_(self._statistics)
-            self.optimizer.apply(context, self._scene, self._sink)
+        if stored:
+            for name, gradient in verdict.d_values.items():
+                stored.gradients[name] += gradient
+            if self._reduce:
+                self._reduce(stored.whole)
+            parameters.statistics.add_(stored.statistics)
+            self.optimizer.apply(context, self._scene, stored.sink)
         if d_view is not None:
             camera.viewmat.backward(viewmat_gradient(camera.viewmat, d_view))
-        return loss
+        return verdict.loss
 
-    def _image_pair(self, camera: Camera) -> Any:
-        size = camera.height * camera.width * 3
-        if self._images.shape[1] < size:
-            self._images = self._images.new_empty(2, size)
-        return self._images[:, :size].view(2, camera.height, camera.width, 3).unbind()
+    @cached_property
+    def _stored(self) -> _StoredGradients:
+        return _StoredGradients(self.rasterizer, self.parameters)
+
+    def _images(self, camera: Camera, with_depth: bool) -> list[Tensor]:
+        """Memory for rgb's gradient, for rgb, and perhaps for alpha and depth."""
+        size = (camera.height, camera.width)
+        shapes = [torch.Size(shape) for shape in [(*size, 3)] * 2 + [size] * 2 * with_depth]
+        needed = sum(shape.numel() for shape in shapes)
+        if len(self._pixels) < needed:
+            self._pixels = self._pixels.new_empty(needed)
+        return _carved(self._pixels[:needed], shapes)
+
+
+class _StoredGradients:
+    """A step's gradients and statistics in one block, so that ranks exchange them at once."""
+
+    def __init__(self, rasterizer: Rasterizer, parameters: Parameters) -> None:
+        shapes = [*(parameters.values[name].shape for name in FIELDS), parameters.statistics.shape]
+        self.whole = parameters.statistics.new_empty(sum(shape.numel() for shape in shapes))
+        *gradients, self.statistics = _carved(self.whole, shapes)
+        self.gradients = dict(zip(FIELDS, gradients, strict=True))
+        self.sink = rasterizer.gradients(gradients)
+
+
+def _carved(memory: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    parts = memory.split([shape.numel() for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

@@ -48,7 +48,7 @@ def test_a_step_that_outgrows_its_buffers_is_applied_once(emulator, monkeypatch)
     with backend.using(emulator), backend.observing(stages.append):
         scene = random_scene(300, 0, size=0.3)
         fitter = Fitter(scene, [camera], Method(), Recipe.fine_tune(), 100)
-        rate = fitter.update()["rates"][0] * 0.1
+        rate = fitter.optimizer_settings()["rates"][0] * 0.1
         fitter.step(camera, torch.zeros(48, 64, 3), (0, 0, 0))
     assert stages.count("project backward") == 2
     assert fitter.state_dict()["parameters"]["statistics"][:, 2].max() == 1

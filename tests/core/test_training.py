@@ -7,14 +7,17 @@ import torch
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from aa_gaussians import Camera, Gaussians, Method, render
-from aa_gaussians.check import awkward_camera, psnr, random_scene, relative_error
-from aa_gaussians.native.loss import photometric_loss, reference_loss, ssim
+from aa_gaussians.check import awkward_camera, random_scene, relative_error
+from aa_gaussians.evaluation.scores import psnr
+from aa_gaussians.native.loss import image_loss, photometric_loss, reference_loss, ssim
 from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
-from aa_gaussians.training.fitter import Fitter, scene_from_state
+from aa_gaussians.protocol import Protocol
+from aa_gaussians.training.fitter import Fitter
 from aa_gaussians.training.initialise import initial_gaussians
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.recipe import Recipe
-from aa_gaussians.training.strategies import mcmc
+from aa_gaussians.training.state import scene_from_state, unpack_parameters
+from aa_gaussians.training.strategies import Strategy, mcmc
 
 WHITE = (1.0, 1.0, 1.0)
 
@@ -107,7 +110,9 @@ def test_the_fused_step_is_autograd_and_torchs_adam(device, name, exchange):
         ratio = scene.scales.amax(1) / scene.scales.amin(1)
         adam.zero_grad()
         (loss + 0.01 * (scene.opacities.mean() + ratio.clamp_min(4).mean())).backward()
-        for group, rate in zip(adam.param_groups, fitter.update()["rates"], strict=True):
+        for group, rate in zip(
+            adam.param_groups, fitter.optimizer_settings()["rates"], strict=True
+        ):
             group["lr"] = rate * (1 - 0.9**step)
         adam.step()
         assert fitter.step(camera, target.to(device), WHITE).item() == pytest.approx(
@@ -161,7 +166,9 @@ def new_fitter(name="mip", steps=400, **options):
     points = random_scene(60, 9).means
     scene = initial_gaussians(cameras, points, None, 0)
     published = options.pop("as_published", False)
-    fitter = Fitter(scene, cameras, Method(name), Recipe(**options), steps, as_published=published)
+    fitter = Fitter(
+        scene, cameras, Method(name), Recipe(**options), steps, protocol=Protocol.of(published)
+    )
     return fitter, [(camera, photograph(camera)) for camera in cameras]
 
 
@@ -213,7 +220,7 @@ def test_mcmc_noise_moves_only_transparent_gaussians(device):
     recipe = Recipe(strategy="mcmc", max_gaussians=400)
     fitter = Fitter(scene.to(device), [camera], Method(), recipe, 30_000)
     fitter.state_dict()["parameters"]["values"]["opacities"][:] = scene.opacities.logit()
-    before, noise = fitter.scene().map(torch.clone), fitter.update()["noise"]
+    before, noise = fitter.scene().map(torch.clone), fitter.optimizer_settings()["noise"]
     nothing = torch.zeros(8, 8, dtype=torch.bool, device=device)
     fitter.step(camera, torch.zeros(8, 8, 3, device=device), WHITE, nothing)
     moved, faint = fitter.scene().means - before.means, before.opacities < 0.5
@@ -245,3 +252,85 @@ def test_morton_order_brings_neighbours_together_despite_outliers():
 def test_a_wrong_setting_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         new_fitter(**option)
+
+
+@pytest.mark.parametrize("exchange", [False, True])
+def test_a_loss_in_python_steps_as_autograd_does(device, exchange):
+    camera, target = awkward_camera(32, 24), photograph(awkward_camera(32, 24)).to(device)
+
+    def loss(image, scene):
+        geometry = (image.depth - 3).square().mean() + image.alpha.mean()
+        return image_loss(image.rgb, target) + 0.1 * geometry + scene.scales.mean()
+
+    reduce = (lambda tensor: None) if exchange else None
+    fitter = Fitter(random_scene(140, 1).to(device), [camera], "mip", Recipe(), 9000, reduce=reduce)
+    parameters = unpack_parameters(fitter.state_dict()["parameters"])
+    leaves = {k: v.clone().requires_grad_() for k, v in parameters.values.items()}
+    scene = replace(parameters, values=leaves).scene(Method())
+    expected = loss(render(scene, camera, background=WHITE), scene)
+    expected.backward()
+    assert fitter.step_on(loss, camera, WHITE).item() == pytest.approx(expected.item(), rel=1e-5)
+    for name, leaf in leaves.items():  # Adam's first moment is a tenth of the gradient
+        first = (parameters.moments[name] & -0x10000).view(torch.float32)
+        assert relative_error(10 * first, leaf.grad.cpu()) < 5e-3, name
+    assert (parameters.statistics[:, 1] > 0).sum() > 50
+
+
+def test_the_loss_in_python_densifies_as_the_fused_one_does():
+    (fused, views), (in_python, _) = (new_fitter(steps=200) for _ in range(2))
+    train(fused, views, 60)
+    for step in range(60):
+        camera, target = views[step * 5 % len(views)]
+        in_python.step_on(lambda image, _, t=target: image_loss(image.rgb, t), camera, WHITE)
+    assert len(fused) > 120 and len(in_python) == pytest.approx(len(fused), rel=0.05)
+
+
+def test_a_loss_without_a_gradient_is_refused():
+    fitter, views = new_fitter()
+    with pytest.raises(ValueError, match="computed in torch from its arguments"):
+        fitter.step_on(lambda image, scene: image.rgb.detach().mean(), views[0][0])
+
+
+def test_a_strategy_of_ones_own_is_scheduled_and_resumed():
+    class OneMore(Strategy):
+        rounds = 0
+
+        def densify(self, parameters, moment):
+            self.rounds += 1
+            return parameters.take(torch.arange(len(parameters) + 1) % len(parameters))
+
+        def state_dict(self):
+            return {"rounds": self.rounds}
+
+        def load_state_dict(self, state):
+            self.rounds = state["rounds"]
+
+    scene, cameras = random_scene(30, 0), orbit(2)
+    first, second = (Fitter(scene, cameras, "mip", Recipe(), 60, strategy=OneMore()) for _ in "12")
+    train(first, [(camera, photograph(camera)) for camera in cameras], 60)
+    second.load_state_dict(first.state_dict())
+    assert len(second) - 30 == second.strategy.rounds == len(first.plan.rounds) > 3
+
+
+def test_seeds_over_the_cap_are_sized_after_thinning():
+    points, cameras = random_scene(8000, 0).means, orbit(2)
+    many, few = (initial_gaussians(cameras, each, None, 0) for each in (points, points[:200]))
+    kept = Fitter(many, cameras, "mip", Recipe(max_gaussians=200), 10).scene()
+    assert kept.scales.median().item() == pytest.approx(few.scales.median().item(), rel=0.15)
+
+
+def test_as_published_the_near_plane_hides_splats_and_aaa_does_not_filter_the_unseen():
+    camera = Camera.look_at((0, 0, 0), (0, 0, 1), (0, -1, 0), 20, 16, 16)
+    scene = replace(random_scene(2, 0), means=torch.tensor([[0, 0, 0.15], [0, 0, 2.0]]))
+    scene = replace(scene, scales=torch.full((2, 3), 0.01), opacities=torch.full((2,), 0.9))
+
+    def fitted(name, as_published):
+        protocol = Protocol.of(as_published)
+        fitter = Fitter(scene, [camera], name, Recipe(densify=False), 100, protocol=protocol)
+        fitter.step(camera, torch.zeros(16, 16, 3))
+        drawn = fitter.state_dict()["parameters"]["statistics"][0, 2]
+        return drawn.item(), fitter.scene().sampling_rates[0].item()
+
+    assert fitted("mip", False) == fitted("aaa", False) == (1, pytest.approx(20 / 0.15))
+    assert fitted("mip", True) == (0, 10)
+    assert fitted("aaa", True) == (1, math.inf)

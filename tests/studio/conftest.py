@@ -3,7 +3,7 @@ import pytest
 import runs
 import torch
 
-from aa_gaussians.studio.fit import Fit
+from aa_gaussians.training.loop import TrainingLoop
 
 
 @pytest.fixture(autouse=True)
@@ -19,14 +19,14 @@ def _no_downloads_and_one_thread(monkeypatch, tmp_path):
 @pytest.fixture
 def after_step(monkeypatch):
     """Arranges for `action(loop)` to run once a step is done."""
-    actions, step = {}, Fit.step
+    actions, step = {}, TrainingLoop.step
 
     def step_then_act(loop):
         result = step(loop)
         actions.pop(loop.fitter.steps_done, lambda loop: None)(loop)
         return result
 
-    monkeypatch.setattr(Fit, "step", step_then_act)
+    monkeypatch.setattr(TrainingLoop, "step", step_then_act)
     return actions.__setitem__
 
 

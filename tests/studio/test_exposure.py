@@ -2,7 +2,8 @@ import torch
 from nerfstudio.model_components.lib_bilagrid import BilateralGrid, color_correct
 from nerfstudio.model_components.lib_bilagrid import slice as slice_grid
 
-from aa_gaussians.training.corrections.exposure import apply_grid, fit_colours
+from aa_gaussians.evaluation.colours import fit_colours
+from aa_gaussians.training.corrections.grids import apply_grid
 
 
 def test_a_grid_corrects_as_splatfactos_does():

@@ -8,6 +8,7 @@ import pytest
 import tyro
 from runs import evaluate
 
+from aa_gaussians.protocol import Protocol
 from aa_gaussians.studio.config import GaussianTrainerConfig
 
 
@@ -29,11 +30,12 @@ def test_every_variant_is_a_valid_run_unlike_the_others(reproduce):
         )
         model, as_published = config.pipeline.model, config.pipeline.as_published
         model.validate()
-        method = model.method(as_published)
-        run = (method, model.settled(method.name, as_published), model.train_subpixels)
+        method = model.method(Protocol.of(as_published))
+        recipe = model.settled(method, Protocol.of(as_published))
+        run = (method, repr(recipe), model.train_subpixels)
         assert seen.setdefault(run, experiment) == experiment
         uses_mcmc = as_published and experiment.variant.startswith(("aaa", "3dgs-mcmc"))
-        assert (run[1].strategy == "mcmc") == uses_mcmc
+        assert (recipe.strategy == "mcmc") == uses_mcmc
     assert len(seen) == 18
 
 

@@ -22,8 +22,8 @@ from torchmetrics.functional.image import (
 from aa_gaussians import render
 from aa_gaussians.captures.photos import CaptureError
 from aa_gaussians.evaluation.scores import image_scores
+from aa_gaussians.native.loss import reference_loss
 from aa_gaussians.runs.checkpoint import load_run
-from aa_gaussians.studio.evaluation import score_view
 
 
 @pytest.fixture
@@ -79,6 +79,9 @@ def test_scores_agree_with_torchmetrics_at_each_level(as_published, random_lpips
                     "ssim": structural_similarity_index_measure(image, truth, data_range=1.0),
                 }
             )
+            if as_published:  # the papers' SSIM pads with zeros
+                pair = (each[0].permute(1, 2, 0) for each in (image, truth))
+                expected[-1]["ssim"] = 1 - reference_loss(*pair, ssim_weight=1)
             if level == 1:
                 expected[-1]["lpips"] = learned_perceptual_image_patch_similarity(
                     image, truth, net, normalize=not as_published
@@ -177,7 +180,7 @@ def test_a_supersampled_run_is_scored_as_it_was_trained(plain, tmp_path):
 
     def psnr(subpixels):
         model.config.subpixels = subpixels
-        return next(score_view(model, view, [1], False, None)).scores["psnr"]
+        return next(pipeline.scorer().score(view)).scores["psnr"]
 
     assert psnr(2) > psnr(1) + 3 and psnr(2) > psnr(4)
 

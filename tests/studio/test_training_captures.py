@@ -23,7 +23,7 @@ from runs import GOOD, evaluate, last_state, train, true_psnr
 
 from aa_gaussians.demo.scene import orbit
 from aa_gaussians.runs.checkpoint import load_run
-from aa_gaussians.training.corrections.exposure import apply_grid
+from aa_gaussians.training.corrections.grids import apply_grid
 from aa_gaussians.training.corrections.rig import Rig
 
 FAR = (4.2e6, -3.1e5, 5.3e6)  # metres, as from a survey

@@ -37,7 +37,7 @@ class Rig:
         depth = float(distances[seen].median()) if seen.any() else 1.0
 
         # How an adjustment moves each point in the image, in radians; and the mean square of that.
-        across = _cross_matrices(offsets / distances.clamp_min(1e-12))
+        across = cross_matrices(offsets / distances.clamp_min(1e-12))
         nearness = 1 / distances.clamp_min(0.1 * depth)[..., None]
         moves = torch.cat([across @ across * nearness, across], dim=-1) * seen[..., None, None]
         metric = torch.einsum("vpia,vpib->vab", moves, moves)
@@ -72,7 +72,7 @@ def _sees(camera: Camera, points: Tensor) -> Tensor:
     return (x > 0) & (x < camera.width * z) & (y > 0) & (y < camera.height * z)
 
 
-def _cross_matrices(vectors: Tensor) -> Tensor:
+def cross_matrices(vectors: Tensor) -> Tensor:
     """[..., 3, 3], which multiply as `vectors` cross."""
     basis = torch.eye(3).to(vectors).expand(*vectors.shape, 3)
     return torch.linalg.cross(basis, vectors[..., None, :].expand_as(basis))
@@ -82,6 +82,6 @@ def _common_motions(centres: Tensor) -> Tensor:
     """The adjustments of three shifts, three turns and one scaling of the world."""
     motions = centres.new_zeros(len(centres), 6, 7)
     motions[:, :, :6] = torch.eye(6)
-    motions[:, :3, 3:6] = -_cross_matrices(centres)
+    motions[:, :3, 3:6] = -cross_matrices(centres)
     motions[:, :3, 6] = centres
     return motions

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,17 @@ from aa_gaussians.training.distributed import Ranks
 
 _BETAS = (0.8, 0.99)
 """Shorter memories than usual, because a row is updated only once per pass over the photos."""
+_WARM_UP = 1 / 30
+"""The share of a run over which the rates rise from zero, while the scene is still a haze."""
+_FINAL_RATE = 0.03
+_USUAL_VISITS, _FEWEST_VISITS = 300, 10
+"""A photo's row moves only when it is drawn, so with fewer visits it takes longer steps."""
+
+
+def rate_factor(progress: float, visits: float) -> float:
+    """What multiplies the learning rates, in a run that draws each view `visits` times."""
+    hurry = math.sqrt(_USUAL_VISITS / min(max(visits, _FEWEST_VISITS), _USUAL_VISITS))
+    return hurry * min(1.0, progress / _WARM_UP) * _FINAL_RATE**progress
 
 
 class RowAdam:

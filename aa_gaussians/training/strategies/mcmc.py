@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.training.parameters import Parameters
-from aa_gaussians.training.strategies.adaptive import MIN_OPACITY, multiply
+from aa_gaussians.training.schedule import FULL_RUN, Moment
+from aa_gaussians.training.strategies.base import MIN_OPACITY, Strategy
 
-# The paper's 5e5 times its learning rate. A short run's higher rate would scatter the scene.
-NOISE_RATE = 5e5 * 1.6e-4
 INITIAL_OPACITY, INITIAL_SHRINK = 0.5, 0.1
-GROWTH = 1.05
+_GROWTH = 1.05
 _MOST_SIBLINGS = 51  # the alternating series below is not accurate beyond this
+
+
+class Mcmc(Strategy):
+    """Moves transparent Gaussians onto opaque ones, and adds a few percent in each round."""
+
+    # The paper's 5e5 times its learning rate. A short run's higher rate would scatter the scene.
+    noise = 5e5 * 1.6e-4
+
+    def start(self, seeds: Gaussians) -> Gaussians:
+        opacities = torch.full_like(seeds.opacities, INITIAL_OPACITY)
+        return replace(seeds, scales=seeds.scales * INITIAL_SHRINK, opacities=opacities)
+
+    def densify(self, parameters: Parameters, moment: Moment) -> Parameters:
+        # A short run has fewer rounds, and grows as much in all.
+        plan = moment.plan
+        rounds = 100 * plan.steps / (FULL_RUN * plan.rounds.step)
+        count = math.ceil(len(parameters) * _GROWTH ** (1 / min(max(rounds, 0.25), 1)))
+        return relocate(parameters, min(count, plan.cap), moment.generator)
 
 
 def relocate(parameters: Parameters, count: int, generator: torch.Generator) -> Parameters:
@@ -29,7 +48,7 @@ def relocate(parameters: Parameters, count: int, generator: torch.Generator) -> 
     chosen = torch.searchsorted(ends, draws.to(ends.device), right=True)
     copies = alive + chosen.bincount(minlength=len(parameters))
 
-    result, rows, parents = multiply(parameters, copies)
+    result, rows, parents = parameters.repeated(copies)
     opacity, factor = shared_out(opacities[parents], copies[parents])
     result.values["opacities"][rows] = opacity.clamp(MIN_OPACITY, 1 - 1e-6).logit()
     result.values["scales"][rows] += factor.log()[:, None]

@@ -5,12 +5,48 @@ A grid is [12, luminance, height, width]: in each cell, a 3x4 affine colour map 
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aa_gaussians.training.corrections.row_adam import RowAdam
+from aa_gaussians.training.distributed import Ranks
+
 _LUMINANCE = (0.299, 0.587, 0.114)
-_COLOUR_FITS = 5
+_ROUGHNESS_WEIGHT = 10.0
+_CELL_RATE = 0.1
+
+
+class Grids:
+    """A row is [12, 1 + cells]: a colour map for the whole view, then what each cell adds to it.
+
+    Exposure and white balance are learned quickly and the cells slowly. Cells that move as fast
+    make up for what the young scene lacks, and the scene never learns it.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        rate: float,
+        count: int,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        self._shape = shape[::-1]
+        cells = math.prod(self._shape)
+        self.adam = RowAdam(torch.zeros(count, 12, 1 + cells, device=device), ranks)
+        self._rates = rate * torch.tensor([1.0] + [_CELL_RATE] * cells, device=device)
+
+    def apply(self, row: Tensor, rgb: Tensor) -> Tensor:
+        return apply_grid((row[:, :1] + row[:, 1:]).view(12, *self._shape), rgb)
+
+    def step(self, view: int, row: Tensor, factor: float) -> None:
+        (_ROUGHNESS_WEIGHT * roughness(row[:, 1:].view(12, *self._shape))).backward()
+        self.adam.step(view, row, self._rates * factor)
+        # The scene keeps the photos' average colours.
+        self.adam.table[..., 0] -= self.adam.table[..., 0].mean(dim=0)
 
 
 def apply_grid(grid: Tensor, rgb: Tensor) -> Tensor:
@@ -40,28 +76,3 @@ def roughness(grid: Tensor) -> Tensor:
     """Total variation, which keeps a grid from painting detail that belongs to the scene."""
     steps = [grid.diff(dim=axis).square().mean() for axis in (1, 2, 3) if grid.shape[axis] > 1]
     return sum(steps, start=0 * grid.sum())
-
-
-def fit_colours(image: Tensor, truth: Tensor, mask: Tensor | None) -> Tensor:
-    """`image` brought close to `truth` by repeated quadratic colour maps, clipped values aside.
-
-    This is nerfstudio's color_correct, which fails on images with few colours, such as grey ones.
-    """
-    colours, wanted = image.reshape(-1, 3).double(), truth.reshape(-1, 3).double()
-    usable = _unclipped(colours) & _unclipped(wanted)
-    if mask is not None:
-        usable &= mask.reshape(-1, 1)
-    for _ in range(_COLOUR_FITS):
-        pairs = [colours[:, c, None] * colours[:, c:] for c in range(3)]
-        terms = torch.cat([*pairs, colours, torch.ones_like(colours[:, :1])], dim=1)
-        ridge = 1e-9 * len(terms) * torch.eye(terms.shape[1]).to(terms)
-        changes = []
-        for rows, error in zip((usable & _unclipped(colours)).T, (wanted - colours).T, strict=True):
-            known = terms[rows]
-            changes.append(torch.linalg.solve(known.T @ known + ridge, known.T @ error[rows]))
-        colours = (colours + terms @ torch.stack(changes, dim=1)).clamp(0, 1)
-    return colours.float().view(image.shape)
-
-
-def _unclipped(colours: Tensor) -> Tensor:
-    return (colours - 0.5).abs() <= 0.5 - 0.5 / 255
