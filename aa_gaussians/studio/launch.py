@@ -42,11 +42,10 @@ class Launcher:
         with plain_errors(), ExitStack() as held:
             request = request_of(self.config)
             config = request.config
-            _validate(config)
             if config.machine.machine_rank == 0:
                 held.enter_context(claimed(config.get_base_dir(), config.get_checkpoint_dir()))
             start, changes = resume(request)
-            _validate(config)  # the run's settings, with the command's
+            _validate(config)
             config.set_dataset(config.pipeline.datamanager.location())
             for line in changes:
                 say(line)

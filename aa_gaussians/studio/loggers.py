@@ -40,8 +40,11 @@ def close_loggers() -> None:
     writer.EVENT_WRITERS.clear()
 
 
-def log_steps(step: int, loss: float, seconds: float, pixels: int, metrics: dict[str, Any]) -> None:
-    writer.put_time(EventName.ITER_TRAIN_TIME, seconds, step, update_eta=True)
+def log_steps(
+    step: int, loss: float, seconds: float, left: float, pixels: int, metrics: dict[str, Any]
+) -> None:
+    writer.put_time(EventName.ITER_TRAIN_TIME, seconds, step)
+    writer.put_scalar(EventName.ETA.value, left, step)
     writer.put_time(EventName.TRAIN_RAYS_PER_SEC, pixels / seconds, step)
     writer.put_scalar("Train Loss", loss, step)
     writer.put_dict("Train Metrics Dict", {k: float(v) for k, v in metrics.items()}, step)

@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from nerfstudio.utils.rich_utils import CONSOLE
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from rich.table import Table
 
 from aa_gaussians.runs.folder import CONFIG
@@ -68,7 +68,6 @@ class TrainingProgress:
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
-            TimeRemainingColumn(elapsed_when_finished=True),
             "{task.description}",
             console=CONSOLE,
             disable=not (enabled and CONSOLE.is_terminal),
@@ -85,11 +84,11 @@ class TrainingProgress:
         with suppress(OSError):  # the terminal has closed
             self._bar.stop()
 
-    def update(self, done: int, loss: float, gaussians: int, step_seconds: float) -> None:
-        status = f"loss {loss:.4f}, {gaussians:,} Gaussians, {step_seconds * 1e3:.1f} ms a step"
+    def update(self, done: int, loss: float, gaussians: int, seconds: float, left: float) -> None:
+        status = f"loss {loss:.4f}, {gaussians:,} Gaussians, {seconds * 1e3:.1f} ms a step"
+        status += f", {timedelta(seconds=round(left))} left"
         self._bar.update(self._task, completed=done, description=status)
         now = time.monotonic()
         if self._lines and (now - self._last_line >= _SECONDS_PER_LINE or done == self._total):
             self._last_line = now
-            left = timedelta(seconds=round((self._total - done) * step_seconds))
-            say(f"Step {done}/{self._total}: {status}, {left} left")
+            say(f"Step {done}/{self._total}: {status}")

@@ -48,6 +48,7 @@ _DECIDED_AT_THE_START = (
     "--machine.seed",
     "--pipeline.as-published",
     "--pipeline.datamanager.hold-out-every",
+    "--pipeline.datamanager.find-masks",
     "--pipeline.model.random-init",
     "--pipeline.model.init-from",
     PARSER,

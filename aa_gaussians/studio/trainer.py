@@ -15,9 +15,11 @@ from nerfstudio.engine.callbacks import TrainingCallbackAttributes, TrainingCall
 from torch import Tensor
 
 from aa_gaussians.atomic import replacing
+from aa_gaussians.captures.thumbnails import thumbnail
 from aa_gaussians.native import backend
 from aa_gaussians.runs.checkpoint import Checkpoint
 from aa_gaussians.runs.folder import SCORES
+from aa_gaussians.runs.forecast import seconds_left
 from aa_gaussians.runs.saver import Saver
 from aa_gaussians.runs.schema import protocol_name
 from aa_gaussians.runs.stopping import stopping_on_signals
@@ -193,9 +195,10 @@ class GaussianTrainer(host.Trainer):
 
     def _show_cameras(self) -> None:
         if self.viewer_state is not None:
-            data = self.pipeline.datamanager
-            thumbnails = data.dataset_of(data.capture.train, self.loop.thumbnail)
-            self.viewer_state.init_scene(thumbnails, self.training_state)
+            data, photos = self.pipeline.datamanager, self.pipeline.datamanager.capture.train
+            cached = self.loop.images.capacity == len(data.train_views)  # so decoded in any case
+            read = self.loop.thumbnail if cached else lambda index: thumbnail(photos[index])
+            self.viewer_state.init_scene(data.dataset_of(photos, read), self.training_state)
             self._serve_viewer(1)
 
     def _serve_viewer(self, pixels: int) -> None:
@@ -214,9 +217,10 @@ class GaussianTrainer(host.Trainer):
             warn(f"The loss was not finite in {count} of the steps up to {self.step}")
         if self._leads:
             loss, count = sum(finite) / len(finite) if finite else math.nan, len(self.loop.fitter)
-            progress.update(self.step + 1, loss, count, seconds)
+            left = seconds_left(self.loop.work, self.step + 1, self.loop.total_steps, seconds)
+            progress.update(self.step + 1, loss, count, seconds, left)
             metrics = {"gaussian_count": count} | self.pipeline.model.logged
-            loggers.log_steps(self.step, loss, seconds, pixels, metrics)
+            loggers.log_steps(self.step, loss, seconds, left, pixels, metrics)
 
     def _evaluate(self, done: int) -> None:
         config, pipeline = self.config, self.pipeline

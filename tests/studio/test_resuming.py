@@ -114,6 +114,15 @@ def test_a_checkpoint_on_its_own_keeps_them_too(copy):
     assert_ends_as_unbroken(RUN.with_name("u"))
 
 
+def test_a_parsers_flag_that_chooses_pixels_is_used(copy):
+    typed(f"{AS_NEW} colmap --downscale-factor 2")
+    assert load_run(RUN.with_name("u")).cameras[0].width == captures.SIZE // 2
+    shutil.copytree("capture/hidden", "capture/others")
+    typed(f"{IN_PLACE} colmap --masks-path others")
+    photo = eval_setup(RUN / "config.yml")[1].datamanager.capture.train[0]
+    assert photo.mask_path.parent.name == "others"
+
+
 def test_flags_beside_load_config_are_used_and_kept(copy, after_step):
     after_step(15, lambda loop: signal.raise_signal(signal.SIGINT))
     with pytest.raises(SystemExit):
@@ -149,6 +158,7 @@ REFUSED = {
     f"{IN_PLACE} colmap --scale-factor 2": "with --scale-factor 1.0, and cannot",
     f"{AS_NEW} nerfstudio-data --data capture": "with the parser .*Colmap",
     f"{AS_NEW} --max-num-iterations 5": "counts the whole run, which has done 10",
+    f"{AS_NEW} --pipeline.datamanager.find-masks False": "find-masks True, and cannot",
     f"{AS_NEW} --load-step 3": "no checkpoint of step 3, only of 9",
     f"{FINISHED} --pipeline.model.max-gaussians 9": "max-gaussians would train nothing",
     f"{FINISHED} --load-dir {RUN}": "already holds a run, that did not start from",
