@@ -19,7 +19,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(source "${CMAKE_CURRENT_SOURCE_DIR}/aa_gaussians/cuda")
 
 function(add_backend name)
-  nanobind_add_module(${name} NOMINSIZE NB_DOMAIN aag${name} "${source}/bindings.cpp" ${ARGN})
+  nanobind_add_module(${name} NOMINSIZE NB_DOMAIN aag${name}${AAG_SANITIZE} "${source}/bindings.cpp" ${ARGN})
   target_include_directories(${name} PRIVATE "${source}")
   target_compile_definitions(${name} PRIVATE AAG_MODULE=${name})
   target_compile_options(${name} PRIVATE
@@ -43,9 +43,7 @@ set(flags_avx512 ${flags_avx2} -mavx512f -mavx512dq -mavx512vl -mavx512bw -mpref
 file(GLOB cpu_sources CONFIGURE_DEPENDS "${source}/cpu/*.cpp")
 foreach(instructions IN LISTS AAG_CPU_BACKENDS)
   add_backend(_${instructions} ${cpu_sources})
-  target_compile_options(_${instructions} PRIVATE ${flags_${instructions}}
-    # On these long, flat functions, GCC's searches for redundant loads take minutes.
-    "$<$<CXX_COMPILER_ID:GNU>:-fno-gcse-after-reload;--param=sccvn-max-alias-queries-per-access=150>")
+  target_compile_options(_${instructions} PRIVATE ${flags_${instructions}})
 endforeach()
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS "${source}/gpu/*.cu")

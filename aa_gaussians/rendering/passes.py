@@ -102,8 +102,8 @@ class _Pass:
         if features is not None:
             blended = self._empty(features.shape[1])
             bound = rasterizer.features(features, blended)
-        options = (keep, self.shrink, share(self.wanted), bound)
         while True:
+            options = (keep, self.shrink, share(self.wanted), bound)  # a share serves one call
             rasterizer.native.forward(rasterizer.context(), self.scene, self.view, image, *options)
             if rasterizer.native.fitted():
                 return *parts, blended

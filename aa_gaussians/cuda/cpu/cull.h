@@ -24,15 +24,19 @@ AAG_FN bool may_be_in_view(const Scene& scene, const View& view, const Frustum& 
 inline void cull(Frame& frame, const Scene& scene, int threads) {
   const View view = frame.view;
   const Frustum frustum(view);
-  frame.in_view.assign(divide_up(scene.count, kLanes), true);
+  frame.in_view.assign(divide_up(scene.count, kGroupSize), true);
   if (frustum.applies()) {
-    for_each_group(threads, scene.count, [&, in_view = frame.in_view.data()](int first) {
-      in_view[first / kLanes] = may_be_in_view(scene, view, frustum, first);
+    for_each_group(threads, scene.count, [&, in_view = frame.in_view.data()](int group) {
+      bool found = false;
+      for_each_vector(group, scene.count, [&](int first) AAG_INLINE {
+        found = found || may_be_in_view(scene, view, frustum, first);
+      });
+      in_view[group / kGroupSize] = found;
     });
   }
   frame.groups.clear();
   for (size_t group = 0; group < frame.in_view.size(); ++group) {
-    if (frame.in_view[group]) frame.groups.push_back(group * kLanes);
+    if (frame.in_view[group]) frame.groups.push_back(group * kGroupSize);
   }
 }
 

@@ -16,13 +16,25 @@
 
 namespace aag {
 
-constexpr int kBlock = 4;  // pixels along a block's side: one Real
-constexpr int kBlocksAcross = kTile / kBlock, kBlocks = kBlocksAcross * kBlocksAcross;
+// A cell is the pixels of one Real. A tile's cells are numbered row by row.
+constexpr int kCellWidth = 4, kCellHeight = kLanes / kCellWidth;
+constexpr int kCellsAcross = kTile / kCellWidth, kCellsDown = kTile / kCellHeight;
+constexpr int kCells = kCellsAcross * kCellsDown;
+using CellSet = std::conditional_t<(kCells > 32), uint64_t, uint32_t>;  // a bit for each
+constexpr CellSet kAllCells = CellSet(-1) >> (8 * sizeof(CellSet) - kCells);
 
 // A cache line: one splat, or one splat's sums.
-using Row = Real;
-static_assert(kMaxSums == kLanes && kMaxSplatFloats == kLanes);
-AAG_FN const float* floats(const Row& row) { return reinterpret_cast<const float*>(&row); }
+constexpr int kRowFloats = 16;
+static_assert(kMaxSums == kRowFloats && kMaxSplatFloats == kRowFloats);
+struct alignas(64) Row {
+  Real parts[kRowFloats / kLanes];
+
+  AAG_FN float* floats() { return reinterpret_cast<float*>(parts); }
+  AAG_FN const float* floats() const { return reinterpret_cast<const float*>(parts); }
+  AAG_FN void operator+=(const Row& other) {
+    AAG_UNROLL for (int i = 0; i < kRowFloats / kLanes; ++i) parts[i] += other.parts[i];
+  }
+};
 
 template <class Method>
 AAG_FN const SplatOf<Method>& splat_in(const Row& row) {
@@ -32,7 +44,7 @@ AAG_FN const SplatOf<Method>& splat_in(const Row& row) {
 template <class Method, class RowAt>
 AAG_FN SplatLanes<Method> splats_across(RowAt row_at) {
   SplatLanes<Method> splats;
-  load_columns<kSplatFloats<Method>>([&](int i) AAG_INLINE { return floats(row_at(i)); },
+  load_columns<kSplatFloats<Method>>([&](int i) AAG_INLINE { return row_at(i).floats(); },
                                      reinterpret_cast<Real*>(&splats));
   return splats;
 }
@@ -44,31 +56,32 @@ struct Entry {
 
 struct alignas(64) Chunk {
   struct Found {
-    uint32_t tile;
+    uint32_t tile, place;  // the second counts the chunk's earlier entries in that tile
     Entry entry;
   };
   Buffer<Found> found;
   size_t count;
 };
 
-// Which of a tile's entries, by rank in depth, each block blended, and in what order.
+// What a tile's forward pass leaves for its backward pass. A rank is a place in the sorted entries.
 struct TileRecord {
-  int worker;
-  size_t first;  // in that worker's `blended`
-  uint32_t counts[kBlocks];
   uint32_t reached;    // entries looked at before every pixel was opaque
   uint32_t first_sum;  // in the frame's `sums`
+  // Where pixels are sorted: the order in which the tile blended, in that worker's `orders`.
+  int worker;
+  size_t first_order;
 };
 
 struct alignas(64) Worker {
-  Buffer<uint32_t> blended;
-  size_t blended_count;
+  Buffer<uint32_t> orders;
+  size_t order_count;
   // Scratch.
   Buffer<Entry> sorting[2];
   Buffer<Row> splats, sums;
-  Buffer<uint32_t> lists;
+  Buffer<uint32_t> lists, first_fragments;
   Buffer<float> depths;
-  Buffer<Real> fragments, weights, channels;
+  Buffer<Real> layers, weights, listed_weights, channels;
+  Buffer<FragmentGradient> fragments;
 };
 
 struct Frame {
@@ -88,16 +101,16 @@ struct Frame {
   // the tiles' ends.
   Buffer<uint32_t> starts;
   Buffer<Entry> entries;
+  Buffer<CellSet> cells;      // for each entry reached, those that it was blended in
   std::vector<int> schedule;  // the tiles, the heavy ones first
   int heavy_tiles;
   Buffer<TileRecord> records;
 
   Buffer<Row> sums;          // from row 1 on, one for each entry reached
   Buffer<Row> feature_sums;  // the same, with as many rows for each as the channels fill
-  // The entries in their places before sorting, with their rows in `sums`, or 0, as keys.
-  Buffer<Entry> sum_of;
+  Buffer<uint32_t> sum_of;   // for each entry in its place before sorting, its row in `sums` or 0
 
-  size_t gaussian_in(uint32_t slot) const { return groups[slot / kLanes] + slot % kLanes; }
+  size_t gaussian_in(uint32_t slot) const { return groups[slot / kGroupSize] + slot % kGroupSize; }
   int first_group(int chunk) const { return std::min<size_t>(chunk * chunk_groups, groups.size()); }
   uint32_t* starts_of(size_t chunk) const { return &starts[chunk * tiles]; }
   uint32_t begin(int tile) const { return starts[tile]; }

@@ -1,4 +1,4 @@
-// Reads and writes the parameters of sixteen Gaussians, from `first` on, one in each lane.
+// Reads and writes the parameters of kLanes Gaussians, from `first` on, one in each lane.
 #pragma once
 
 #include "cpu/pool.h"
@@ -8,14 +8,19 @@
 
 namespace aag {
 
-static_assert(kGroupSize == kLanes);
+// Calls body(first) for each vector of Gaussians in the group that starts at `group`.
+template <class Body>
+AAG_FN void for_each_vector(int group, int count, Body body) {
+  const int end = group + std::min(kGroupSize, count - group);
+  _Pragma("GCC unroll 1") for (int first = group; first < end; first += kLanes) body(first);
+}
 
 template <class Body>
 void for_each_group(int threads, int count, Body body) {
   constexpr int kTask = 4096;
   parallel_for(threads, divide_up(count, kTask), [&](int task, int) {
     const int begin = task * kTask, end = begin + std::min(kTask, count - begin);
-    for (int first = begin; first < end; first += kLanes) body(first);
+    for (int first = begin; first < end; first += kGroupSize) body(first);
   });
 }
 
@@ -25,7 +30,7 @@ AAG_FN bool any_nonzero(const Real* values, int count) {
   return any(to_real(all & Bits(0x7fffffff)) > 0.f);
 }
 
-inline Gaussian load_gaussians(const Fields<float>& fields, int first, int count) {
+AAG_APART inline Gaussian load_gaussians(const Fields<float>& fields, int first, int count) {
   Gaussian g;
   for_each_shape_field([&](Field field, auto width, int place) AAG_INLINE {
     load_rows<width()>(fields.of[field], first, count, reinterpret_cast<Real*>(&g) + place);
@@ -33,7 +38,8 @@ inline Gaussian load_gaussians(const Fields<float>& fields, int first, int count
   return g;
 }
 
-inline void load_sh(const Fields<float>& fields, const Scene& scene, int first, Real* sh) {
+AAG_APART inline void load_sh(const Fields<float>& fields, const Scene& scene, int first,
+                              Real* sh) {
   with_sh_width(scene.sh_count, [&](auto width) AAG_INLINE {
     load_rows<width()>(fields.of[kSh], first, scene.count, sh);
   });
@@ -41,7 +47,7 @@ inline void load_sh(const Fields<float>& fields, const Scene& scene, int first, 
 
 AAG_FN void prefetch_sh(const Scene& scene, int first) {
   const float* rows = scene.values.of[kSh] + size_t(first) * 3 * scene.sh_count;
-  for (int line = 0; line < 3 * scene.sh_count; ++line) __builtin_prefetch(rows + line * kLanes);
+  for (int i = 0; i < 3 * scene.sh_count * kLanes; i += 16) __builtin_prefetch(rows + i);
 }
 
 AAG_FN Real load_rates(const Scene& scene, const View& view, int first) {
@@ -52,15 +58,15 @@ AAG_FN Real load_rates(const Scene& scene, const View& view, int first) {
   return rate;
 }
 
-inline Shape load_shapes(const Scene& scene, const View& view, int first) {
+AAG_APART inline Shape load_shapes(const Scene& scene, const View& view, int first) {
   const Real rate = load_rates(scene, view, first);
   Shape shape = shape_of(load_gaussians(scene.values, first, scene.count), rate, scene.raw, view);
   shape.finite = shape.finite && to_real(lane_index()) < float(scene.count - first);
   return shape;
 }
 
-inline void store_gradients(const Scene& scene, int first, const Gaussian& d, const Real* d_sh,
-                            const Fields<float>& to) {
+AAG_APART inline void store_gradients(const Scene& scene, int first, const Gaussian& d,
+                                      const Real* d_sh, const Fields<float>& to) {
   for_each_shape_field([&](Field field, auto width, int place) AAG_INLINE {
     store_rows<width()>(reinterpret_cast<const Real*>(&d) + place, to.of[field], first,
                         scene.count);
@@ -74,13 +80,13 @@ inline void store_gradients(const Scene& scene, int first, const Gaussian& d, co
 template <int kColumns>
 AAG_FN void update_field(const Scene& scene, int first, Field field, const Real* d,
                          const Update& update) {
-  alignas(64) float gradients[kLanes * kColumns + kWidth];
+  alignas(64) float gradients[kLanes * kColumns + kLanes];
   store_columns<kColumns>(d, gradients);
   const size_t start = size_t(first) * kColumns;
   float* values = scene.values.of[field] + start;
   uint32_t* moments = update.moments.of[field] + start;
 
-  // Whether each place in the sixteen rows is past the first three columns.
+  // Whether each place in the rows is past the first three columns.
   alignas(64) static constexpr auto kIsRest = [] {
     std::array<float, kLanes * kColumns> flags{};
     for (int i = 0; i < kLanes * kColumns; ++i) flags[i] = kColumns > 4 && i % kColumns >= 3;
@@ -89,9 +95,9 @@ AAG_FN void update_field(const Scene& scene, int first, Field field, const Real*
   const Update u = update;  // a copy, which the stores below cannot alias
   const auto step = [&](float* value_at, uint32_t* moments_at) AAG_INLINE {
     for (int i = 0; i < kLanes * kColumns; i += kLanes) {
-      // The next sixteen Gaussians' come from memory while these are worked on.
-      __builtin_prefetch(values + i + kLanes * kColumns);
-      __builtin_prefetch(moments + i + kLanes * kColumns);
+      // The next group's come from memory while these are worked on.
+      __builtin_prefetch(values + i + kGroupSize * kColumns);
+      __builtin_prefetch(moments + i + kGroupSize * kColumns);
       Real value = Real::load(value_at + i);
       Bits moment = Bits::load(moments_at + i);
       const Real rate = select(Real::load(&kIsRest[i]) > 0.f, u.sh_rest_rate, u.rates[field]);
@@ -109,8 +115,8 @@ AAG_FN void update_field(const Scene& scene, int first, Field field, const Real*
   std::copy_n(padded_values, size, values), std::copy_n(padded_moments, size, moments);
 }
 
-inline void update_gaussians(const Scene& scene, int first, Gaussian d, const Real* d_sh,
-                             const Update& update) {
+AAG_APART inline void update_gaussians(const Scene& scene, int first, Gaussian d, const Real* d_sh,
+                                       const Update& update) {
   if (perturbs(update)) {
     const Gaussian g = activated(load_gaussians(scene.values, first, scene.count));
     regularise(g, update, d);

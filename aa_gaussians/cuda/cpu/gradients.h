@@ -12,23 +12,26 @@ using ViewTotals = std::array<double, kViewGradients>;
 class ChunkSums {
  public:
   ChunkSums(const Frame& frame, int chunk, Worker& worker)
-      : first_slot_(frame.first_group(chunk) * kLanes),
-        slots_(frame.first_group(chunk + 1) * kLanes - first_slot_),
+      : first_slot_(frame.first_group(chunk) * kGroupSize),
+        slots_(frame.first_group(chunk + 1) * kGroupSize - first_slot_),
         rows_(worker.sorting[0].reserve(frame.chunks[chunk].count + kAhead)),
         sums_(worker.sums.reserve(slots_)) {
-    const uint32_t *begins = frame.starts_of(chunk), *ends = frame.starts_of(chunk + 1);
-    for (int tile = 0; tile < frame.tiles; ++tile) {
-      for (uint32_t place = begins[tile]; place < ends[tile]; ++place) {
-        rows_[count_] = frame.sum_of[place];
-        count_ += rows_[count_].key != 0;
-      }
+    const uint32_t* begins = frame.starts_of(chunk);
+    const Chunk::Found* found = frame.chunks[chunk].found.data();
+    const uint32_t* sum_of = frame.sum_of.data();
+    size_t count = 0;
+    for (const auto* end = found + frame.chunks[chunk].count; found < end; ++found) {
+      const Entry row = {sum_of[begins[found->tile] + found->place], found->entry.slot};
+      rows_[count] = row;
+      count += row.key != 0;
     }
+    count_ = count;
     std::fill_n(rows_ + count_, kAhead, Entry{});
   }
 
   // A total for each of the chunk's slots, valid until the next call.
   const Row* gather(const Row* all, size_t stride = 1) const {
-    std::fill_n(sums_, slots_, 0.f);
+    std::fill_n(sums_, slots_, Row{});
     for (size_t i = 0; i < count_; ++i) {
       __builtin_prefetch(all + rows_[i + kAhead].key * stride);
       sums_[rows_[i].slot - first_slot_] += all[rows_[i].key * stride];
@@ -37,7 +40,7 @@ class ChunkSums {
   }
 
  private:
-  static constexpr size_t kAhead = 24;  // listing the rows first lets them be fetched this early
+  static constexpr size_t kAhead = 48;  // listing the rows first lets them be fetched this early
   const uint32_t first_slot_, slots_;
   Entry* rows_;
   Row* sums_;
@@ -46,16 +49,16 @@ class ChunkSums {
 
 inline void store_feature_gradients(const Frame& frame, const Scene& scene, const Features& d,
                                     int chunk, const ChunkSums& sums) {
-  const uint32_t begin = frame.first_group(chunk) * kLanes;
-  const uint32_t end = frame.first_group(chunk + 1) * kLanes;
-  const int rows = divide_up(d.channels, kLanes);
+  const uint32_t begin = frame.first_group(chunk) * kGroupSize;
+  const uint32_t end = frame.first_group(chunk + 1) * kGroupSize;
+  const int rows = divide_up(d.channels, kRowFloats);
   for (int row = 0; row < rows; ++row) {
     const Row* totals = sums.gather(frame.feature_sums.data() + row, rows);
-    const int first = row * kLanes, count = std::min(kLanes, d.channels - first);
+    const int first = row * kRowFloats, count = std::min(kRowFloats, d.channels - first);
     for (uint32_t slot = begin; slot < end; ++slot) {
       const size_t gaussian = frame.gaussian_in(slot);
       if (gaussian >= size_t(scene.count)) break;
-      std::copy_n(floats(totals[slot - begin]), count, d.values + gaussian * d.channels + first);
+      std::copy_n(totals[slot - begin].floats(), count, d.values + gaussian * d.channels + first);
     }
   }
 }
@@ -90,11 +93,11 @@ inline void deliver_zeros(const Scene& scene, const Sink& sink, int first) {
 inline void groups_out_of_view_backward(const Frame& frame, const Scene& scene, const Sink& sink) {
   if (ignores_unseen(sink)) return;
   for_each_group(frame.workers.size(), scene.count, [&](int first) {
-    if (frame.in_view[first / kLanes]) return;
-    deliver_zeros(scene, sink, first);
+    if (frame.in_view[first / kGroupSize]) return;
+    for_each_vector(first, scene.count, [&](int at) { deliver_zeros(scene, sink, at); });
     const size_t channels = sink.d_features.channels;
     std::fill_n(sink.d_features.values + first * channels,
-                std::min(kLanes, scene.count - first) * channels, 0.f);
+                std::min(kGroupSize, scene.count - first) * channels, 0.f);
   });
 }
 
@@ -107,28 +110,31 @@ ViewTotals chunk_backward(const Frame& frame, const Scene& scene, const Sink& si
   const Row* rows = chunk_sums.gather(frame.sums.data());
   ViewTotals view_totals{};
   const int end = frame.first_group(chunk + 1);
-  for (int group = frame.first_group(chunk); group < end; ++group, rows += kLanes) {
-    const int first = frame.groups[group];
-    const Mask visible = to_real(Bits(frame.visible[group]) & lane_bit()) > 0.f;
-    if (!any_nonzero(rows, kLanes)) {
-      const Real hidden[kStatistics] = {0.f, 0.f, select(visible, 1.f, 0.f)};
-      if (any(visible)) add_statistics(scene, sink, first, hidden);
-      deliver_zeros(scene, sink, first);
-      continue;
-    }
-    Real sums[kMaxSums], sh[kMaxShFloats];
-    load_columns<kSumCount<Method, true>>([&](int lane) AAG_INLINE { return floats(rows[lane]); },
-                                          sums);
-    load_sh(scene.values, scene, first, sh);
-    Gradient d =
-        gaussian_backward<Method>(load_shapes(scene, view, first), scene, view, sums, full, sh);
-    contain(d, visible);
-    for (int i = 0; i < 3 * scene.sh_count; ++i) sh[i] = contained(sh[i], visible);
-    add_statistics(scene, sink, first, d.statistics);
-    for (int i = 0; sink.view_gradients && i < kViewGradients; ++i) {
-      view_totals[i] += lane_sum(reinterpret_cast<const Real*>(&d.view)[i]);
-    }
-    deliver(scene, sink, first, d, sh);
+  for (int group = frame.first_group(chunk); group < end; ++group, rows += kGroupSize) {
+    const bool seen = any_nonzero(rows->parts, kGroupSize * kRowFloats / kLanes);
+    for_each_vector(frame.groups[group], scene.count, [&](int first) AAG_INLINE {
+      const int place = first % kGroupSize;
+      const Bits lanes = frame.visible[group] >> place;
+      const Mask visible = to_real(lanes & bit_at(lane_index())) > 0.f;
+      if (!seen) {
+        const Real hidden[kStatistics] = {0.f, 0.f, select(visible, 1.f, 0.f)};
+        if (any(visible)) add_statistics(scene, sink, first, hidden);
+        return deliver_zeros(scene, sink, first);
+      }
+      Real sums[kMaxSums], sh[kMaxShFloats];
+      load_columns<kSumCount<Method, true>>(
+          [&](int lane) AAG_INLINE { return rows[place + lane].floats(); }, sums);
+      load_sh(scene.values, scene, first, sh);
+      Gradient d =
+          gaussian_backward<Method>(load_shapes(scene, view, first), scene, view, sums, full, sh);
+      contain(d, visible);
+      for (int i = 0; i < 3 * scene.sh_count; ++i) sh[i] = contained(sh[i], visible);
+      add_statistics(scene, sink, first, d.statistics);
+      for (int i = 0; sink.view_gradients && i < kViewGradients; ++i) {
+        view_totals[i] += lane_sum(reinterpret_cast<const Real*>(&d.view)[i]);
+      }
+      deliver(scene, sink, first, d, sh);
+    });
   }
   return view_totals;
 }

@@ -10,46 +10,56 @@
 
 namespace aag {
 
-// Collects (Gaussian, tile) candidates, and tests them sixteen at a time.
+// Collects (Gaussian, tile) candidates, and tests them a vector at a time.
 template <class Method>
 class Binner {
  public:
-  Binner(Frame& frame, int chunk)
-      : frame_(frame), chunk_(frame.chunks[chunk]), counts_(frame.starts_of(chunk + 1)) {
+  static constexpr float kPitch = 2048;  // the most tiles across; a place still fits a float
+
+  Binner(Frame& frame, int chunk, Worker& worker)
+      : frame_(frame),
+        chunk_(frame.chunks[chunk]),
+        counts_(frame.starts_of(chunk + 1)),
+        first_slot_(frame.first_group(chunk) * kGroupSize),
+        keys_(worker.lists.reserve(frame.chunk_groups * kGroupSize)) {
     chunk_.count = 0;
     std::fill_n(counts_, frame.tiles, 0);
   }
 
-  // Almost every Gaussian has under sixteen tiles, so this loop's branch is predictable.
-  AAG_FN void add(uint32_t slot, float depth, float left, float top, float across, float per_across,
-                  int count) {
+  AAG_FN void set_depths(uint32_t slot, Real depths) {
+    as_bits(depth_key<false>({}, depths)).store(keys_ + (slot - first_slot_));
+  }
+
+  // Almost every Gaussian has no more tiles than lanes, so this loop's branch is predictable.
+  AAG_FN void add(uint32_t slot, float corner, float across, float per_across, int count) {
     Real index = to_real(lane_index());
+    int size = size_;
     do {
       const Real row = to_real(to_integer((index + 0.5f) * per_across));
-      const Real column = index - row * across;
-      (column + left).store(x_ + size_), (row + top).store(y_ + size_);
-      Real(depth).store(depth_ + size_), Bits(slot).store(slot_ + size_);
-      size_ += std::min(count, kLanes);
-      if (size_ >= kBatch) flush();
+      (index + corner + row * (kPitch - across)).store(place_ + size),
+          Bits(slot).store(slot_ + size);
+      size_ = size += std::min(count, kLanes);
+      if (size >= kBatch) flush(), size = 0;
       index += float(kLanes);
     } while ((count -= kLanes) > 0);
   }
 
-  __attribute__((noinline)) void flush() {
+  AAG_APART void flush() {
     if (size_ == 0) return;
     const View& view = frame_.view;
     std::fill_n(slot_ + size_, kLanes, slot_[0]);
     uint32_t kept[kBatch + 2 * kLanes], tiles[kBatch + kLanes], keys[kBatch + kLanes];
     int kept_count = 0;
     for (int i = 0; i < size_; i += kLanes) {
-      const Real x = Real::load(x_ + i), y = Real::load(y_ + i);
+      const Real place = Real::load(place_ + i), y = floor(place * (1 / kPitch)),
+                 x = place - y * kPitch;
       const auto splats = splats_across<Method>(
           [&](int lane) AAG_INLINE -> const Row& { return frame_.splats[slot_[i + lane]]; });
       const Reach reach =
           Method::reach(splats, view, centres(x * float(kTile), y * float(kTile), kTile, kTile));
       to_integer(y * float(frame_.tiles_across) + x).store(tiles + i);
-      as_bits(depth_key<Method::kSortsPixels>(reach, Real::load(depth_ + i))).store(keys + i);
-      const unsigned present = (1u << std::min(size_ - i, kLanes)) - 1;
+      if (Method::kSortsPixels) as_bits(depth_key<true>(reach, 0.f)).store(keys + i);
+      const unsigned present = first_lanes(size_ - i);
       kept_count +=
           list_lanes(view.culling ? lanes_of(reach.hit) & present : present, i, kept + kept_count);
     }
@@ -62,8 +72,8 @@ class Binner {
     found += chunk_.count;
     for (int k = 0; k < kept_count; ++k) {
       const uint32_t i = kept[k];
-      found[k] = {tiles[i], {keys[i], slot_[i]}};
-      ++counts_[tiles[i]];
+      const uint32_t key = Method::kSortsPixels ? keys[i] : keys_[slot_[i] - first_slot_];
+      found[k] = {tiles[i], counts_[tiles[i]]++, {key, slot_[i]}};
     }
     chunk_.count += kept_count;
     // Now and then, so that threads seldom meet here, yet long before memory runs out.
@@ -80,59 +90,62 @@ class Binner {
   Frame& frame_;
   Chunk& chunk_;
   uint32_t* counts_;
+  const uint32_t first_slot_;
+  uint32_t* keys_;  // for each of the chunk's slots
   int size_ = 0, unreported_ = 0;
-  float x_[kRoom] = {}, y_[kRoom] = {}, depth_[kRoom] = {};
+  float place_[kRoom] = {};  // y kPitch + x, in tiles
   uint32_t slot_[kRoom];
 };
 
+AAG_APART inline Vec3 load_colours(const Scene& scene, int first, const Vec3& direction) {
+  Real sh[kMaxShFloats];
+  load_sh(scene.values, scene, first, sh);
+  prefetch_sh(scene, first + kGroupSize);  // a visible Gaussian's neighbours mostly are too
+  return sh_colour(sh, scene.sh_count, direction);
+}
+
 template <class Method>
-void project_chunk(Frame& frame, const Scene& scene, int chunk) {
+void project_chunk(Frame& frame, const Scene& scene, int chunk, Worker& worker) {
   const View view = frame.view;
-  Binner<Method> binner(frame, chunk);
+  Binner<Method> binner(frame, chunk, worker);
   for (int group = frame.first_group(chunk); group < frame.first_group(chunk + 1); ++group) {
-    const int first = frame.groups[group], slot = group * kLanes;
-    const Shape shape = load_shapes(scene, view, first);
-    Prepared<Method> prepared = Method::prepare(shape, view);
-    const Rect tiles = tiles_within(prepared.bounds, view, prepared.visible);
-    if (any(prepared.visible)) {
-      Real sh[kMaxShFloats];
-      load_sh(scene.values, scene, first, sh);
-      prefetch_sh(scene, first + kLanes);  // a visible Gaussian's neighbours mostly are too
-      paint(prepared, sh_colour(sh, scene.sh_count, shape.direction));
-      store_columns<kSplatFloats<Method>, kLanes>(reinterpret_cast<const Real*>(&prepared.splat),
-                                                  reinterpret_cast<float*>(&frame.splats[slot]));
-    }
-    unsigned lanes = frame.visible[group] = lanes_of(prepared.visible);
-    const Real across = tiles.right - tiles.left + 1.f, per_across = 1.f / across;
-    const Bits count = to_integer(across * (tiles.bottom - tiles.top + 1.f));
-    for (; lanes; lanes &= lanes - 1) {
-      const int i = __builtin_ctz(lanes);
-      binner.add(slot + i, shape.centre.z[i], tiles.left[i], tiles.top[i], across[i], per_across[i],
-                 count[i]);
-    }
+    frame.visible[group] = 0;
+    for_each_vector(frame.groups[group], scene.count, [&](int first) AAG_INLINE {
+      const int place = first % kGroupSize, slot = group * kGroupSize + place;
+      const Shape shape = load_shapes(scene, view, first);
+      Prepared<Method> prepared = Method::prepare(shape, view);
+      const Rect tiles = tiles_within(prepared.bounds, view, prepared.visible);
+      if (!any(prepared.visible)) return;
+      paint(prepared, load_colours(scene, first, shape.direction));
+      store_columns<kSplatFloats<Method>, kRowFloats>(
+          reinterpret_cast<const Real*>(&prepared.splat), frame.splats[slot].floats());
+      unsigned lanes = lanes_of(prepared.visible);
+      frame.visible[group] |= lanes << place;
+      const Real across = tiles.right - tiles.left + 1.f, per_across = 1.f / across;
+      const Bits count = to_integer(across * (tiles.bottom - tiles.top + 1.f));
+      const Real corner = tiles.top * binner.kPitch + tiles.left;
+      binner.set_depths(slot, shape.centre.z);
+      for (; lanes; lanes &= lanes - 1) {
+        const int i = __builtin_ctz(lanes);
+        binner.add(slot + i, corner[i], across[i], per_across[i], count[i]);
+      }
+    });
   }
   binner.flush();
 }
 
-// Turns the counts, which chunk c left in row c + 1 of `starts`, into that chunk's starts.
+// Turns the counts, which chunk c left in row c + 1 of `starts`, into the ends of its entries.
 inline size_t place_entries(Frame& frame) {
-  std::vector<uint32_t> next(frame.tiles + 1);
-  const size_t chunks = frame.chunks.size();
-  for (size_t c = 1; c <= chunks; ++c) {
-    const uint32_t* counts = frame.starts_of(c);
-    for (int tile = 0, tiles = frame.tiles; tile < tiles; ++tile) next[tile + 1] += counts[tile];
-  }
-  std::partial_sum(next.begin(), next.end(), next.begin());
-  std::copy_n(next.begin(), frame.tiles, frame.starts_of(0));
-  for (size_t c = 1; c <= chunks; ++c) {
-    uint32_t* row = frame.starts_of(c);
-    for (int tile = 0, tiles = frame.tiles; tile < tiles; ++tile) {
-      const uint32_t count = row[tile];
-      row[tile] = next[tile];
-      next[tile] += count;
-    }
-  }
-  return next.back();
+  const size_t chunks = frame.chunks.size(), tiles = frame.tiles;
+  std::fill_n(frame.starts_of(0), tiles, 0);
+  const auto add = [&](const uint32_t* __restrict from, uint32_t* __restrict to) {
+    for (size_t tile = 0; tile < tiles; ++tile) to[tile] += from[tile];
+  };
+  for (size_t c = 1; c < chunks; ++c) add(frame.starts_of(c), frame.starts_of(c + 1));
+  const uint32_t* sizes = frame.starts_of(chunks);
+  std::partial_sum(sizes, sizes + tiles - 1, frame.starts_of(0) + 1);
+  for (size_t c = 1; c <= chunks; ++c) add(frame.starts_of(0), frame.starts_of(c));
+  return sizes[tiles - 1];
 }
 
 // Starting with the fullest tiles leaves no thread alone with a big one at the end. Those of
@@ -156,20 +169,22 @@ void project(Frame& frame, const Scene& scene, int threads) {
   frame.chunk_groups = std::max(64, divide_up(groups, most_chunks));
   frame.chunks.resize(divide_up(groups, frame.chunk_groups));
   const int chunks = frame.chunks.size();
-  frame.splats.reserve(size_t(groups) * kLanes);
+  frame.splats.reserve(size_t(groups) * kGroupSize);
   frame.visible.reserve(groups);
   frame.candidates = 0;
   frame.starts.reserve(size_t(chunks + 1) * frame.tiles);
-  parallel_for(threads, chunks,
-               [&](int chunk, int) { project_chunk<Method>(frame, scene, chunk); });
+  parallel_for(threads, chunks, [&](int chunk, int worker) {
+    project_chunk<Method>(frame, scene, chunk, frame.workers[worker]);
+  });
 
-  Entry* entries = frame.entries.reserve(place_entries(frame));
-  // Each chunk's cursors end where the next chunk's entries start, which completes the table.
+  const size_t entry_count = place_entries(frame);
+  Entry* entries = frame.entries.reserve(entry_count);
+  frame.cells.reserve(entry_count);
   parallel_for(threads, chunks, [&](int c, int) {
-    uint32_t* cursors = frame.starts_of(c + 1);
+    const uint32_t* starts = frame.starts_of(c);
     const Chunk::Found* found = frame.chunks[c].found.data();
     for (const auto* end = found + frame.chunks[c].count; found < end; ++found) {
-      entries[cursors[found->tile]++] = found->entry;
+      entries[starts[found->tile] + found->place] = found->entry;
     }
   });
   schedule_tiles(frame);

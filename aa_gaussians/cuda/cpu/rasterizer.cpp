@@ -1,11 +1,11 @@
 // The CPU rasterizer's passes.
-#include <optional>
-
+#include "cpu/blend.h"
 #include "cpu/blend_sorted.h"
 #include "cpu/cull.h"
 #include "cpu/features.h"
 #include "cpu/gradients.h"
 #include "cpu/project.h"
+#include "cpu/sort.h"
 #include "methods/all.h"
 
 namespace aag {
@@ -14,71 +14,59 @@ namespace {
 template <class Method>
 using Order = std::conditional_t<Method::kSortsPixels, PixelOrder<Method>, ListOrder<Method>>;
 
+constexpr uint32_t kMostPrefetched = 1024;
+
 template <class Method>
-void tile_forward(Frame& frame, int tile, int worker_index) {
-  const Output& output = frame.output;
+void tile_forward(Frame& frame, int index, int worker_index) {
   Worker& worker = frame.workers[worker_index];
-  const bool empty = frame.size(tile) == 0;
-  if (!empty) sort_entries(&frame.entries[frame.begin(tile)], frame.size(tile), worker);
-  TileLists<Method> lists(frame, tile, worker);
-  worker.weights.reserve(frame.size(tile) + 1);
-  TileRecord record = {worker_index, worker.blended_count};
-  std::optional<Shrinker> shrinker;
-  if (output.shrink > 1) shrinker.emplace(frame, tile);
-  for (int index = 0; index < kBlocks && !(empty && shrinker); ++index) {
-    const Block block(frame, tile, index);
-    if (block.outside()) continue;
-    uint32_t& count = record.counts[index];
-    const PixelValue value =
-        empty ? PixelValue()
-              : Order<Method>::forward(lists, index, block, frame.view, worker, count);
-    if (shrinker) shrinker->add(index, value);
-    else block.store(value.finished(frame.view), output.image);
-    if (output.features.channels) {
-      BlockFeatures(frame, block, frame.entries.data() + frame.begin(tile), lists.list(index),
-                    count, output.features)
-          .blend(worker.weights.data());
-    }
-    if (!output.keep || count == 0) continue;
-    uint32_t* blended = worker.blended.reserve(worker.blended_count + count, worker.blended_count);
-    std::copy_n(lists.list(index), count, blended + worker.blended_count);
-    worker.blended_count += count;
+  const Tile tile(frame, index);
+  TileRecord& record = frame.records[index] = {0, 0, worker_index, worker.order_count};
+  PixelValue values[kCells];
+  if (frame.output.shrink == 1) tile.prefetch(frame.output.image);
+  if (tile.size) {
+    // While they are sorted. A long list is mostly hidden, and would not stay in the cache.
+    if (tile.size <= kMostPrefetched) tile.prefetch_splats(0, tile.size);
+    sort_entries(&frame.entries[frame.begin(index)], tile.size, worker);
+    record.reached = Order<Method>::forward(tile, worker, values);
   }
-  if (shrinker) shrinker->store();
-  record.reached = lists.dealt();
-  frame.records[tile] = record;
+  store_tile(tile, values);
+  if (frame.output.features.channels) {
+    TileFeatures(tile, record.reached, frame.output.features, worker).blend(worker.weights.data());
+  }
+  if (!frame.output.keep) worker.order_count = 0;
 }
 
-template <class Method, bool kFull>
-void tile_backward(Frame& frame, int tile, Worker& worker, const Image& image,
-                   const Image& gradient, const Sink& sink) {
-  const TileRecord& record = frame.records[tile];
-  const Entry* entries = frame.entries.data() + frame.begin(tile);
-  Entry* sum_of = frame.sum_of.data() + frame.begin(tile);
-  Row *splats = worker.splats.reserve(record.reached), *sums = frame.sums.data() + record.first_sum;
-  std::fill_n(sum_of, frame.size(tile), Entry{});
+template <bool kFull>
+using TileBackward = void (*)(const Tile&, const TileRecord&, const PixelGradient<kFull>*, Real*,
+                              Worker&, Row*);
+
+template <bool kFull>
+void tile_backward(Frame& frame, int index, Worker& worker, const Image& image,
+                   const Image& gradient, const Sink& sink, TileBackward<kFull> unblend) {
+  const Tile tile(frame, index);
+  const TileRecord& record = frame.records[index];
+  uint32_t* sum_of = frame.sum_of.data() + frame.begin(index);
+  std::fill_n(sum_of, tile.size, 0);
+  if (record.reached == 0) return;
+  tile.prefetch(image), tile.prefetch(gradient);
   for (uint32_t rank = 0; rank < record.reached; ++rank) {
-    __builtin_prefetch(&frame.splats[entries[std::min(rank + 32, record.reached - 1)].slot]);
-    splats[rank] = frame.splats[entries[rank].slot];
-    sums[rank] = 0.f;
-    sum_of[entries[rank].key] = {record.first_sum + rank, entries[rank].slot};
+    if (rank < kMostPrefetched) tile.prefetch_splats(rank, rank + 1);
+    sum_of[tile.entries[rank].key] = tile.cells[rank] ? record.first_sum + rank : 0;
   }
-  const size_t feature_rows = divide_up(sink.features.channels, kLanes);
-  Row* feature_sums = frame.feature_sums.data() + record.first_sum * feature_rows;
-  std::fill_n(feature_sums, record.reached * feature_rows, 0.f);
-  Real* d_channels = worker.channels.reserve(feature_rows * kLanes);
-  Real* worths = feature_rows ? worker.weights.reserve(record.reached) : nullptr;
-  const uint32_t* list = frame.workers[record.worker].blended.data() + record.first;
-  for (int index = 0; index < kBlocks; list += record.counts[index++]) {
-    if (record.counts[index] == 0) continue;
-    const Block block(frame, tile, index);
-    const uint32_t count = record.counts[index];
-    PixelGradient<kFull> pixels(block.load(image), block.load(gradient), frame.view);
-    const BlockFeatures features(frame, block, entries, list, count, sink.features);
-    if (worths) pixels.total += features.worths(sink.d_features.image, d_channels, worths);
-    Order<Method>::backward(list, count, block, frame.view, pixels, worths, worker, sums);
-    if (worths) features.add_gradients(d_channels, worths, feature_sums);
+  PixelGradient<kFull> gradients[kCells];
+  for (int i = 0; i < kCells; ++i) {
+    gradients[i] = {tile.cell(i).load(image), tile.cell(i).load(gradient), frame.view};
   }
+  Row* sums = frame.sums.data() + record.first_sum;
+  const size_t feature_rows = divide_up(sink.features.channels, kRowFloats);
+  if (feature_rows == 0) return unblend(tile, record, gradients, nullptr, worker, sums);
+
+  TileFeatures features(tile, record.reached, sink.features, worker);
+  Real totals[kCells];
+  Real* worths = features.worths(sink.d_features.image, totals);
+  for (int i = 0; i < kCells; ++i) gradients[i].total += totals[i];
+  unblend(tile, record, gradients, worths, worker, sums);
+  features.sum_gradients(worths, frame.feature_sums.data() + record.first_sum * feature_rows);
 }
 
 class CpuRasterizer : public Rasterizer {
@@ -90,7 +78,7 @@ class CpuRasterizer : public Rasterizer {
     frame_.tiles_across = divide_up(view.width, kTile);
     frame_.tiles = frame_.tiles_across * divide_up(view.height, kTile);
     frame_.workers.resize(context.threads);
-    for (Worker& worker : frame_.workers) worker.blended_count = 0;
+    for (Worker& worker : frame_.workers) worker.order_count = 0;
     frame_.records.reserve(frame_.tiles);
     cull(frame_, scene, context.threads);
     with_method(view.policy, [&](auto method) {
@@ -110,16 +98,19 @@ class CpuRasterizer : public Rasterizer {
       rows += frame_.records[tile].reached, entries += frame_.size(tile);
     }
     frame_.sums.reserve(rows);
-    frame_.feature_sums.reserve(size_t(rows) * divide_up(sink.features.channels, kLanes));
+    frame_.feature_sums.reserve(size_t(rows) * divide_up(sink.features.channels, kRowFloats));
     frame_.sum_of.reserve(entries);
     std::vector<ViewTotals> totals(frame_.chunks.size());
     const bool full = gradient.alpha != nullptr;
     with_method(frame_.view.policy, [&](auto method) {
       using Method = decltype(method);
-      const auto pass = full ? tile_backward<Method, true> : tile_backward<Method, false>;
-      for_each_tile([&](int tile, int worker) {
-        pass(frame_, tile, frame_.workers[worker], image, gradient, sink);
-      });
+      const auto unblend_tiles = [&](auto unblend) {
+        for_each_tile([&](int tile, int worker) {
+          tile_backward(frame_, tile, frame_.workers[worker], image, gradient, sink, unblend);
+        });
+      };
+      if (full) unblend_tiles(Order<Method>::template backward<true>);
+      else unblend_tiles(Order<Method>::template backward<false>);
       stage(context, "blend backward");
       parallel_for(frame_.workers.size(), totals.size(), [&](int chunk, int worker) {
         totals[chunk] =

@@ -1,141 +1,122 @@
-// One tile's entries: sorted by depth, then dealt to the blocks that they reach.
+// One tile of a frame: its sorted entries, its cells, and its pixels in an image.
 #pragma once
 
-#include "cpu/frame.h"
+#include "cpu/cell.h"
 
 namespace aag {
 
-// Sorts stably by key, and leaves each entry's former place in its key.
-inline void sort_entries(Entry* entries, uint32_t count, Worker& worker) {
-  // The place rides in the low half, where it also breaks ties.
-  uint64_t* items = reinterpret_cast<uint64_t*>(worker.sorting[0].reserve(count + 1));
-  uint64_t* spare = reinterpret_cast<uint64_t*>(worker.sorting[1].reserve(count + 1));
-  uint32_t low = UINT32_MAX, high = 0;
-  for (uint32_t i = 0; i < count; ++i) {
-    low = std::min(low, entries[i].key), high = std::max(high, entries[i].key);
+struct Tile {
+  const Frame& frame;
+  const int left, top;
+  const Entry* const entries;
+  CellSet* const cells;  // for each entry
+  const uint32_t size;
+
+  Tile(const Frame& whole, int index)
+      : frame(whole),
+        left(index % frame.tiles_across * kTile),
+        top(index / frame.tiles_across * kTile),
+        entries(frame.entries.data() + frame.begin(index)),
+        cells(frame.cells.data() + frame.begin(index)),
+        size(frame.size(index)) {}
+
+  AAG_FN Cell cell(int index) const { return {frame.view, left, top, unsigned(index)}; }
+  void prefetch_splats(uint32_t first, uint32_t end) const {
+    for (uint32_t rank = first; rank < end; ++rank)
+      __builtin_prefetch(&frame.splats[entries[rank].slot], 0, 2);
   }
-  for (uint32_t i = 0; i < count; ++i) items[i] = uint64_t(entries[i].key - low) << 32 | i;
 
-  // Radix passes over the leading bits of the depths' range leave little for insertion to do.
-  const auto radix_sort = [&](auto pass_count) AAG_INLINE {
-    constexpr int kPasses = pass_count();
-    const int shift = 32 + std::max(32 - __builtin_clz((high - low) | 1) - 8 * kPasses, 0);
-    uint32_t starts[kPasses][256] = {};
-    for (uint32_t i = 0; i < count; ++i) {
-      const uint32_t digits = items[i] >> shift;
-      AAG_UNROLL for (int pass = 0; pass < kPasses;
-                      ++pass)++ starts[pass][digits >> 8 * pass & 255];
+  void prefetch(const Image& image) const {
+    const View& view = frame.view;
+    for (int y = top; y < std::min(top + kTile, view.height); ++y) {
+      const size_t pixel = size_t(y) * view.width + left;
+      for (int i = 0; i <= 3 * kTile; i += kRowFloats)
+        __builtin_prefetch(image.rgb + 3 * pixel + i, 0, 2);
+      if (image.alpha)
+        __builtin_prefetch(image.alpha + pixel, 0, 2),
+            __builtin_prefetch(image.depth + pixel, 0, 2);
     }
-    uint32_t totals[kPasses] = {};
-    for (int digit = 0; digit < 256; ++digit) {
-      AAG_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-        totals[pass] += std::exchange(starts[pass][digit], totals[pass]);
-      }
-    }
-    for (int pass = 0; pass < kPasses; ++pass) {
-      for (uint32_t i = 0; i < count; ++i) {
-        spare[starts[pass][items[i] >> (shift + 8 * pass) & 255]++] = items[i];
-      }
-      std::swap(items, spare);
-    }
-  };
-  if (count > 1024) radix_sort(Constant<3>());
-  else if (count > 16) radix_sort(Constant<2>());
-
-  // Tight clusters with a far outlier would make insertion quadratic.
-  int64_t budget = 16 * int64_t(count);
-  for (uint32_t i = 1; i < count && budget >= 0; ++i) {
-    const uint64_t item = items[i];
-    if (items[i - 1] < item) continue;
-    uint32_t j = i;
-    for (; j > 0 && items[j - 1] > item; --j) items[j] = items[j - 1];
-    items[j] = item;
-    budget -= i - j;
   }
-  if (budget < 0) std::sort(items, items + count);
 
-  Entry* sorted = reinterpret_cast<Entry*>(spare);
-  for (uint32_t i = 0; i < count; ++i) {
-    const uint32_t place = uint32_t(items[i]);
-    sorted[i] = {place, entries[place].slot};
+  // The last entry stands in for those past it.
+  AAG_FN const Row& splat(uint32_t rank) const {
+    return frame.splats[entries[std::min(rank, size - 1)].slot];
   }
-  std::copy_n(sorted, count, entries);
-}
+};
 
-// Deals entries only as blocks ask for more, so those behind opaque surfaces are never read.
-template <class Method>
-class TileLists {
+// Numbers a tile's fragments, one for each cell of each entry, in the order of the entries.
+class FragmentIndex {
  public:
-  TileLists(const Frame& frame, int tile, Worker& worker)
-      : frame_(frame),
-        entries_(frame.entries.data() + frame.begin(tile)),
-        count_(frame.size(tile)),
-        // An odd number of cache lines, so that the lists do not compete for one cache set.
-        stride_(((divide_up(count_, kLanes) + 1) | 1) * size_t(kLanes)),
-        left_(tile % frame.tiles_across * kTile),
-        top_(tile / frame.tiles_across * kTile),
-        splats_(worker.splats.reserve(stride_)),
-        lists_(worker.lists.reserve(kBlocks * stride_)),
-        depths_(worker.depths.reserve(Method::kSortsPixels ? kBlocks * stride_ : 0)) {}
-
-  uint32_t dealt() const { return dealt_; }
-  uint32_t size(int block) const { return sizes_[block]; }
-  // Ranks in the tile's order, which index `splats` and `depths`.
-  uint32_t* list(int block) const { return lists_ + block * stride_; }
-  const Row* splats() const { return splats_; }
-  const float* depths(int block) const { return depths_ + block * stride_; }
-
-  // Deals until the block's list is that long. False if the entries run out first.
-  AAG_FN bool fill(int block, uint32_t wanted) {
-    while (sizes_[block] < wanted) {
-      if (dealt_ == count_) return false;
-      deal(block / kBlocksAcross);
+  FragmentIndex(const Tile& tile, uint32_t reached, Worker& worker)
+      : cells_(tile.cells), first_(worker.first_fragments.reserve(reached)) {
+    for (uint32_t rank = 0; rank < reached; ++rank) {
+      first_[rank] = size_;
+      size_ += count_cells(cells_[rank]);
     }
-    return true;
+  }
+
+  uint32_t size() const { return size_; }
+  AAG_FN uint32_t operator()(uint32_t rank, int cell) const {
+    return first_[rank] + count_cells(cells_[rank] & ((CellSet(1) << cell) - 1));
   }
 
  private:
-  static constexpr uint32_t kBatch = 64;
+  const CellSet* cells_;
+  uint32_t* first_;
+  uint32_t size_ = 0;
+};
 
-  // Blocks are blended in order, so rows before `first_row` need no more.
-  __attribute__((noinline)) void deal(int first_row) {
-    const View view = frame_.view;
-    const Row* all = frame_.splats.data();
-    const uint32_t end = std::min(dealt_ + kBatch, count_), last = count_ - 1;
-    for (uint32_t first = dealt_; first < end; first += kLanes) {
-      for (uint32_t i = first; i < first + kLanes; ++i) {
-        __builtin_prefetch(all + entries_[std::min(i + 2 * kLanes, last)].slot);
-        splats_[i] = all[entries_[std::min(i, last)].slot];
-      }
-      const auto splats = splats_across<Method>(
-          [&](int lane) AAG_INLINE -> const Row& { return splats_[first + lane]; });
-      const unsigned present = (1u << std::min<uint32_t>(end - first, kLanes)) - 1;
-      const unsigned forced = view.culling ? 0 : present;
-      for (int row = first_row; row < kBlocksAcross; ++row) {
-        AAG_UNROLL for (int column = 0; column < kBlocksAcross; ++column) {
-          const int block = row * kBlocksAcross + column;
-          const Rect rect = centres(left_ + column * kBlock, top_ + row * kBlock, kBlock, kBlock);
-          const Reach reach = Method::reach(splats, view, rect);
-          if constexpr (Method::kSortsPixels) {
-            depth_key<true>(reach, 0.f).store(depths_ + block * stride_ + first);
-          }
-          sizes_[block] += list_lanes((lanes_of(reach.hit) & present) | forced, first,
-                                      list(block) + sizes_[block]);
-        }
+// Writes the mean of each square of Output::shrink pixels.
+inline void store_shrunk(const Tile& tile, const PixelValue* values) {
+  constexpr int kChannels = sizeof(PixelValue) / sizeof(Real);
+  const View& view = tile.frame.view;
+  const Image& image = tile.frame.output.image;
+  const int shrink = tile.frame.output.shrink;
+  // Each plane is [kTile, kTile], and is halved in place.
+  float planes[kChannels][kTile * kTile];
+  for (int cell = 0; cell < kCells; ++cell) {
+    const int corner = cell / kCellsAcross * kCellHeight * kTile + cell % kCellsAcross * kCellWidth;
+    const float* lanes = reinterpret_cast<const float*>(values + cell);
+    AAG_UNROLL for (int c = 0; c < kChannels; ++c) {
+      AAG_UNROLL for (int y = 0; y < kCellHeight; ++y) {
+        std::memcpy(planes[c] + corner + y * kTile, lanes + c * kLanes + y * kCellWidth,
+                    kCellWidth * sizeof(float));
       }
     }
-    dealt_ = end;
   }
+  for (int rows = kTile / 2; rows >= kTile / shrink; rows /= 2) {
+    for (float* plane : planes) {
+      for (int y = 0; y < rows; ++y) {
+        float pair[kTile];
+        for (int x = 0; x < kTile; ++x)
+          pair[x] = plane[2 * y * kTile + x] + plane[(2 * y + 1) * kTile + x];
+        for (int x = 0; x < kTile / 2; ++x)
+          plane[y * kTile + x] = 0.25f * (pair[2 * x] + pair[2 * x + 1]);
+      }
+    }
+  }
+  const int left = tile.left / shrink, top = tile.top / shrink, width = view.width / shrink;
+  const int across = std::min(kTile / shrink, width - left);
+  for (int y = 0; y < std::min(kTile / shrink, view.height / shrink - top); ++y) {
+    for (int x = 0; x < across; ++x) {
+      const int at = y * kTile + x;
+      const size_t pixel = size_t(top + y) * width + left + x;
+      const float alpha = planes[3][at];
+      for (int c = 0; c < 3; ++c) {
+        image.rgb[3 * pixel + c] = planes[c][at] + view.background[c] * (1 - alpha);
+      }
+      if (!image.alpha) continue;
+      image.alpha[pixel] = alpha, image.depth[pixel] = planes[4][at] / (alpha + kTiny);
+    }
+  }
+}
 
-  const Frame& frame_;
-  const Entry* entries_;
-  const uint32_t count_;
-  const size_t stride_;
-  const float left_, top_;
-  Row* splats_;
-  uint32_t* lists_;
-  float* depths_;
-  uint32_t dealt_ = 0, sizes_[kBlocks] = {};
-};
+inline void store_tile(const Tile& tile, const PixelValue* values) {
+  const Frame& frame = tile.frame;
+  if (frame.output.shrink > 1) return store_shrunk(tile, values);
+  for (int cell = 0; cell < kCells; ++cell) {
+    tile.cell(cell).store(values[cell].finished(frame.view), frame.output.image);
+  }
+}
 
 }  // namespace aag

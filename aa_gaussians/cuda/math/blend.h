@@ -49,6 +49,7 @@ struct PixelGradient {
   Real d_depth, offset;
   Real total;  // that sum
 
+  PixelGradient() = default;
   AAG_FN PixelGradient(const PixelValue& value, const PixelValue& d, const View& view)
       : d_rgb(d.rgb), d_depth(0.f), offset(-dot(d.rgb, vec3(view.background))) {
     total = dot(d.rgb, value.rgb - vec3(view.background));
@@ -70,10 +71,11 @@ struct FragmentGradient {
   Real weight, log_alpha;  // the second is the gradient of ln(alpha)
 };
 
-// From weight x worth of the fragment and of all those behind it.
+// From weight x worth of the fragment and of all those behind it. Where the pixel is closed,
+// `behind` holds nothing but rounding.
 AAG_FN FragmentGradient fragment_gradient(Real alpha, Real weight, Real own, Real behind) {
-  return {weight, select(weight > 0.f && alpha < kMaxAlpha,
-                         own - behind * alpha * rough_reciprocal(1.f - alpha), 0.f)};
+  const Real odds = alpha * rough_reciprocal(1.f - alpha);
+  return {weight, select(weight > 0.f && alpha < kMaxAlpha, own - behind * odds, 0.f)};
 }
 
 // A pixel's fragments, met again from front to back.
@@ -82,8 +84,9 @@ struct Unblending {
   Real behind;  // weight x worth of those still to come; it starts as PixelGradient::total
 
   // Takes the alpha that the method gives.
-  AAG_FN FragmentGradient next(Real alpha, Real worth) {
-    alpha = effective(alpha);
+  AAG_FN FragmentGradient next(Real alpha, Real worth) { return after(effective(alpha), worth); }
+
+  AAG_FN FragmentGradient after(Real alpha, Real worth) {
     const Real weight = pass_through(alpha, transmittance), own = weight * worth;
     behind -= own;
     return fragment_gradient(alpha, weight, own, behind);

@@ -1,4 +1,4 @@
-// Small vectors and matrices of Real: a float on a GPU, sixteen lanes on a CPU.
+// Small vectors and matrices of Real: a float on a GPU, a vector of lanes on a CPU.
 #pragma once
 
 #include <type_traits>
@@ -17,6 +17,10 @@ using Constant = std::integral_constant<int, kValue>;
 
 constexpr float kPi = 3.14159265f, kLog2E = 1.44269504f;
 constexpr float kHuge = 3e38f, kTiny = 1e-30f;
+
+#ifdef AAG_GPU
+AAG_FN Real exp2_of_small(Real a) { return exp2(a); }
+#endif
 
 AAG_FN Real square(Real a) { return a * a; }
 AAG_FN Real clamp(Real a, Real low, Real high) { return min(max(a, low), high); }

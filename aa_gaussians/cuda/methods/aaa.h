@@ -12,6 +12,7 @@ namespace aag {
 struct Aaa {
   static constexpr const char* kName = "aaa";
   static constexpr bool kSortsPixels = true;
+  static constexpr bool kHasHull = false;
   static constexpr int kKinds = 1;
   static constexpr float kScale = 0.5f * kLog2E;
 
@@ -153,8 +154,8 @@ struct Aaa {
                     ray.z * s.map[2][2] + ray.x * s.map[2][0] + ray.y * s.map[2][1]};
     const Real across = a.x * a.x + a.y * a.y, per_squared = 1.f / (across + a.z * a.z + kTiny);
     const Real depth = a.z * per_squared, sine_squared = across * per_squared;
-    return {select(depth > ray.near, exp2(s.log2_opacity - sine_squared * s.falloff), 0.f), depth,
-            a, per_squared, sine_squared};
+    return {select(depth > ray.near, exp2_of_small(s.log2_opacity - sine_squared * s.falloff), 0.f),
+            depth, a, per_squared, sine_squared};
   }
 
   AAG_FN static Real order(const Splat<float>&, Pixel, const Fragment& f) { return f.depth; }

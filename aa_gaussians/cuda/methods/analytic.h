@@ -18,9 +18,9 @@ struct Analytic : PlanarMethod {
   struct Splat {
     T colour[3], depth;
     T x, y, amplitude;
-    T axis[2][2];     // eigenvectors over their standard deviations
-    T window[2];      // WindowShape::code for each axis
-    Ellipse<T> hull;  // at most 1 wherever there is a fragment
+    T axis[2][2];        // eigenvectors over their standard deviations
+    T window[2];         // WindowShape::code for each axis
+    Ellipse<T> outline;  // at most 1 wherever there is a fragment
   };
 
   struct Eigen {
@@ -68,8 +68,11 @@ struct Analytic : PlanarMethod {
   }
 
   AAG_FN static Reach reach(const Splat<Real>& s, const View&, const Rect& rect) {
-    return {nearest_in(rect, s.x, s.y, s.hull).value <= 1.f, s.depth};
+    return {nearest_in(rect, s.x, s.y, s.outline).value <= 1.f, s.depth};
   }
+
+  static constexpr bool kHasHull = true;
+  AAG_FN static Hull hull(const Splat<Real>& s) { return {s.x, s.y, s.outline, 1.f}; }
 
   struct Fragment {
     Real alpha, depth;
@@ -78,8 +81,8 @@ struct Analytic : PlanarMethod {
 
   // Nine splats in ten are wide along their major axis, and plainly wide or thin along the other.
   static constexpr int kKinds = 3;
-  AAG_FN static Mask is_kind(int kind, const Splat<Real>& s) {
-    return kind == 0 ? s.window[1] < 0.f : s.window[0] < 0.f && s.window[1] >= kFadeStart;
+  AAG_FN static int kind_of(const Splat<float>& s) {
+    return s.window[1] < 0 ? 0 : s.window[0] < 0 && s.window[1] >= kFadeStart ? 1 : 2;
   }
 
   template <int kKind = kKinds - 1>
@@ -88,12 +91,12 @@ struct Analytic : PlanarMethod {
     const Real x = dx * s.axis[0][0] + dy * s.axis[0][1], y = dx * s.axis[1][0] + dy * s.axis[1][1];
     if (kKind == 0 || (kKind == 2 && s.window[1] < 0)) {
       const Window u = wide_window(x, s.window[0]), v = wide_window(y, s.window[1]);
-      return {exp2(u.value + v.value) * s.amplitude, s.depth, u, v};
+      return {exp2_of_small(u.value + v.value) * s.amplitude, s.depth, u, v};
     }
     const Window v = kKind == 1 ? logistic_window(y, s.window[1]) : thin_window(y, s.window[1]);
     if (kKind == 1 || s.window[0] < 0) {
       const Window u = wide_window(x, s.window[0]);
-      return {exp2(u.value) * s.amplitude * v.value, s.depth, u, v};
+      return {exp2_of_small(u.value) * s.amplitude * v.value, s.depth, u, v};
     }
     const Window u = thin_window(x, s.window[0]);
     return {u.value * v.value * s.amplitude, s.depth, u, v};

@@ -39,7 +39,7 @@ AAG_FN Window wide_window(Real x, Real code) {
 }
 
 // S(x) = 1 / (1 + odds(x)).
-AAG_FN Real odds(Real x) { return exp2(x * (x * x * (-0.07f * kLog2E) - 1.6f * kLog2E)); }
+AAG_FN Real odds(Real x) { return exp2_of_small(x * (x * x * (-0.07f * kLog2E) - 1.6f * kLog2E)); }
 
 AAG_FN Window logistic_window(Real x, float half) {
   // S(-5) is 5e-8, and its odds are far from overflow.

@@ -37,6 +37,11 @@ struct Mip : PlanarMethod {
             s.depth + s.depth_slope[0] * n.offset.x + s.depth_slope[1] * n.offset.y};
   }
 
+  static constexpr bool kHasHull = true;
+  AAG_FN static Hull hull(const Splat<Real>& s) {
+    return {s.x, s.y, s.ellipse, s.log2_opacity + (kCullMargin - kLog2MinAlpha)};
+  }
+
   struct Fragment {
     Real alpha, depth, u, v;
   };
@@ -44,7 +49,7 @@ struct Mip : PlanarMethod {
   AAG_FN static Fragment evaluate(const Splat<float>& s, Pixel p) {
     const Real dx = p.x - s.x, dy = p.y - s.y;
     const Real u = dx * s.ellipse.ux + dy * s.ellipse.uy, v = dy * s.ellipse.vy;
-    return {exp2(s.log2_opacity - v * v - u * u), s.depth, u, v};
+    return {exp2_of_small(s.log2_opacity - v * v - u * u), s.depth, u, v};
   }
 
   // The moments of the gradient of ln(alpha), up to the second.

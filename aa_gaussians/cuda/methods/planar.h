@@ -116,7 +116,38 @@ AAG_FN Nearest nearest_in(const Rect& r, Real x, Real y, const Ellipse<Real>& e)
   return {min(on_row, on_column), {select(row, best_x, dx), select(row, dy, best_y)}};
 }
 
+// Holds all of a splat's fragments: where its form, centred on (x, y), is at most `limit`.
+struct Hull {
+  Real x, y;
+  Ellipse<Real> form;
+  Real limit;
+};
+
+// The range of x that a hull covers between two heights, which settles a whole row of rectangles.
+class HullSpans {
+ public:
+  AAG_FN explicit HullSpans(const Hull& hull) : hull_(hull), per_ux_(1.f / hull.form.ux) {
+    const Ellipse<Real>& e = hull.form;
+    rightmost_ = -e.uy * sqrt(hull.limit / (e.uy * e.uy + e.vy * e.vy)) / e.vy;
+  }
+
+  // From x to y of the result. Both are NaN where the hull misses those heights.
+  AAG_FN Vec2 between(float top, float bottom) const {
+    const auto edge = [&](Real best, float side) AAG_INLINE {
+      const Real dy = clamp(best, top - hull_.y, bottom - hull_.y);
+      const Real half = sqrt(hull_.limit - square(hull_.form.vy * dy));
+      return hull_.x + (half * side - hull_.form.uy * dy) * per_ux_;
+    };
+    return {edge(-rightmost_, -1.f), edge(rightmost_, 1.f)};
+  }
+
+ private:
+  Hull hull_;
+  Real per_ux_, rightmost_;  // the second is the dy at which the hull reaches furthest right
+};
+
 struct PlanarMethod {
+  static constexpr bool kHasHull = false;
   static constexpr bool kSortsPixels = false;
   static constexpr int kKinds = 1;
   using Pixel = Vec2;
