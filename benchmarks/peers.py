@@ -8,15 +8,12 @@ target)`, which returns two functions: one draws a frame on black, and one takes
 from __future__ import annotations
 
 import runpy
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from timing import median_seconds
 from torch import Tensor
 
 from aa_gaussians import Camera, Gaussians, Method
@@ -66,10 +63,3 @@ def _gsplat(scene: Gaussians, camera: Camera, target: Tensor) -> Work:
             optimizer.zero_grad()
 
     return torch.no_grad()(draw), step
-
-
-def opensplat_stand_in() -> tuple[float, float]:
-    """OpenSplat's frame and step at playbot's view on two cores, estimated from zlib's speed."""
-    data = np.random.default_rng(0).integers(0, 16, 4_000_000, dtype=np.uint8).tobytes()
-    unit = median_seconds(lambda: zlib.compress(data, 6))
-    return 6.9 * unit, 16.4 * unit

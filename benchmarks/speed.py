@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import tyro
 import waits
-from peers import Peer, Work, opensplat_stand_in
+from peers import Peer, Work
 from timing import Stages, median_seconds, publish, table
 from torch import Tensor
 
@@ -141,7 +141,7 @@ def _times(timing: Timing, unit: Timing | None = None) -> list[str]:
     ]
 
 
-def beside_peers(scenes: dict[str, Case], peers: list[str | Path], stand_in: bool) -> str:
+def beside_peers(scenes: dict[str, Case], peers: list[str | Path]) -> str:
     rows = []
     for name, case in scenes.items():
         ours = case.run()
@@ -159,16 +159,6 @@ def beside_peers(scenes: dict[str, Case], peers: list[str | Path], stand_in: boo
                 f"{theirs.agreement:.0f} dB",
             ]
             rows.append(["", Peer.load(peer).name, *figures])
-        if stand_in and name == "playbot":
-            rows.append(
-                [
-                    "",
-                    "OpenSplat (zlib stand-in)",
-                    *_times(Timing(*opensplat_stand_in()), ours),
-                    "",
-                    "",
-                ]
-            )
     return table(["Scene", "Renderer", "Frame (ms)", "Step (ms)", "Peak MB", "Same image"], rows)
 
 
@@ -227,7 +217,7 @@ def main(
 
         all_peers: list[str | Path] = [*peers, *["gsplat"] * on_gpu]
         heading = f"{backend.describe(device)}, torch {torch.__version__}.\n\n"
-        report("peers", heading + beside_peers(scenes, all_peers, stand_in=not all_peers))
+        report("peers", heading + beside_peers(scenes, all_peers))
         report("methods", by_method(scenes))
         four_k = playbot_view(3840, 2160)
         sizes = {
