@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aa_gaussians.method import SMOOTHING_VARIANCE, Method
+from aa_gaussians.method import SMOOTHING_VARIANCE, Method, MethodName
 
 SH_C0 = 0.28209479177387814
 """The constant SH basis function: colour = SH_C0 * sh[:, 0] + 0.5."""
@@ -28,6 +28,7 @@ _ROW_SHAPES: dict[str, list[tuple[int, ...]]] = {
     "lowest_rates": [()],
 }
 _OPTIONAL = ("sampling_rates", "lowest_rates")
+_MORTON_BITS = 10
 
 
 @dataclass(eq=False)
@@ -46,10 +47,11 @@ class Gaussians:
     up: Triple | None = None  # the unit vector that points up
     background: Triple | None = None  # the colour that it was trained on
     origin: Triple | None = None  # in float64: a Gaussian's place in its dataset is mean + origin
+    method_guessed: bool = False  # the file has a 3D filter but does not say whose; see named()
 
     @staticmethod
     def load(path: str | Path) -> Gaussians:
-        """Read a splat file into float32 CPU tensors, in the file's own axes."""
+        """Read a splat file into float32 CPU tensors."""
         from aa_gaussians.formats import load  # formats builds on this module
 
         return load(Path(path))
@@ -75,6 +77,19 @@ class Gaussians:
 
     def to(self, device: str | torch.device) -> Gaussians:
         return self.map(lambda tensor: tensor.to(device))
+
+    def named(self, method: MethodName | Method) -> Gaussians:
+        """The scene as that method's. Its authors' files are then drawn as their code draws them.
+
+        Those files hold the width of a 3D filter and no method, so they are read as mip's. For
+        another method, the same width stands for another sampling rate, or is not used.
+        """
+        chosen, rates = Method.of(method), self.sampling_rates
+        if self.method_guessed and rates is not None:
+            if not isinstance(method, Method):
+                chosen = replace(chosen, filter_3d=chosen.traits.published_filter_3d)
+            rates = rates * math.sqrt(chosen.filter_variance / SMOOTHING_VARIANCE)
+        return replace(self, method=chosen, sampling_rates=rates, method_guessed=False)
 
     def finite_rows(self) -> Tensor:
         """Which Gaussians have only finite values, [N]."""
@@ -122,6 +137,17 @@ def finite_rows(tensors: Iterable[Tensor]) -> Tensor:
         # The extremes of a row show any NaN or infinity, with no copy and no sum to overflow.
         finite.append(rows.amin(dim=1).isfinite() & rows.amax(dim=1).isfinite())
     return torch.stack(finite).all(dim=0)
+
+
+def morton_order(means: Tensor) -> Tensor:
+    """The order of points [N, 3] along a curve through space, on which neighbours stay close."""
+    # Ranks along each axis, unlike coordinates, are not crowded together by far outliers.
+    sample = means[:: max(len(means) // 4096, 1)].T.sort(dim=1).values.contiguous()
+    ranks = torch.searchsorted(sample, means.T.contiguous())
+    cell = torch.arange(1 << _MORTON_BITS, device=means.device)
+    spread = torch.stack([(cell >> b & 1) << 3 * b for b in range(_MORTON_BITS)]).sum(0)
+    x, y, z = spread[(ranks << _MORTON_BITS) // (sample.shape[1] + 1)]
+    return (x | y << 1 | z << 2).argsort(stable=True)
 
 
 def rotations(quats: Tensor) -> Tensor:

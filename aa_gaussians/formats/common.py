@@ -1,26 +1,30 @@
-"""What the formats share: limits, the method's markers, and packed numbers."""
+"""What the formats share: errors, limits on what a file may claim, and packed numbers."""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Sequence
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import PureWindowsPath
+from typing import Any
 
 import numpy as np
 import torch
 
 from aa_gaussians.gaussians import Gaussians
-from aa_gaussians.method import Method
 
 MAX_GAUSSIANS = 100_000_000
 """A file that claims more is refused before anything is allocated: it would need over 20 GB."""
 
-_METHOD_KEY = "aa-gaussians method "
-# Brush and splat-transform read the first of each; Postshot has written the other two.
-_ANTIALIASED = ("splatrendermode: mip", "antialiased 1", "postshot.anti_aliasing=1")
-_PLAIN = ("splatrendermode: default", "antialiased 0", "postshot.anti_aliasing=0")
+_FEW, _MOST_IN_A_BYTE = 1_000_000, 4
+"""A real Gaussian takes ten bytes or more. A large count in far fewer is damage, or a bomb."""
+
+CACHED_ROWS = 4096
+"""Wide tables are worked on this many rows at a time, so that they pass through memory once."""
+
+Neighbours = Callable[[str], bytes]
+"""Gives the files of a folder or an archive by their relative paths."""
 
 
 class SplatFileError(ValueError):
@@ -28,16 +32,24 @@ class SplatFileError(ValueError):
 
 
 class RangeError(SplatFileError):
-    """A scene with values that the format cannot hold. `within_range` gives one that it can."""
+    """A scene with values that the format cannot hold."""
 
 
-def check_count(count: object) -> int:
+class SplatFileWarning(UserWarning):
+    """A file was read, but for some of its values, which the message counts."""
+
+
+def check_count(count: object, stored_bytes: int | None = None) -> int:
     """The number of Gaussians that a header gives, if it can be believed."""
     if not isinstance(count, int) or count < 0:
         raise ValueError(f"its Gaussian count is {count!r}")
     if count > MAX_GAUSSIANS:
         raise ValueError(
             f"its header claims {count:,} Gaussians, over the limit of {MAX_GAUSSIANS:,}"
+        )
+    if stored_bytes is not None and count > max(_FEW, _MOST_IN_A_BYTE * stored_bytes):
+        raise ValueError(
+            f"it is truncated or damaged: it claims {count:,} Gaussians in {stored_bytes:,} bytes"
         )
     return count
 
@@ -49,53 +61,50 @@ def rest_count(degree: object) -> int:
     return (degree + 1) ** 2 - 1
 
 
-def is_antialiased(method: Method | None) -> bool:
-    """Whether other viewers come closest with their opacity-compensating 2D filter on."""
-    return method is not None and method.name != "classic"
+def read_neighbour(read: Neighbours, name: str) -> bytes:
+    """A file that another names. Nothing outside their folder is read."""
+    path = PureWindowsPath(name)  # which knows both kinds of slash
+    if path.anchor or ".." in path.parts:
+        raise ValueError(f"it names a file outside its own folder, {name!r}")
+    try:
+        return read(path.as_posix())
+    except (FileNotFoundError, KeyError) as error:
+        raise ValueError(f"it needs {name}, which is missing") from error
+    except (OSError, EOFError, RuntimeError) as error:
+        raise ValueError(f"its {name} cannot be read ({error})") from error
 
 
-def method_comments(method: Method | None) -> list[str]:
-    """Header lines: the markers that other viewers read, then the exact method."""
-    if method is None:
-        return []
-    markers = ["SplatRenderMode: default"]
-    if is_antialiased(method):
-        markers = ["SplatRenderMode: mip", "antialiased 1", "postshot.anti_aliasing=1"]
-    return [*markers, _METHOD_KEY + json.dumps(asdict(method))]
+def parse_json(text: bytes, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its {name} is truncated or not JSON ({error})") from error
 
 
-def method_from_comments(comments: Sequence[str]) -> Method | None:
-    """The method that a header records, or None if it is silent."""
-    marked = None
-    for comment in (line.strip() for line in comments):
-        if comment.startswith(_METHOD_KEY):
-            try:
-                return Method(**json.loads(comment.removeprefix(_METHOD_KEY)))
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"its header records an unknown method ({error})") from error
-        if comment.lower() in _ANTIALIASED:
-            marked = Method("mip")
-        elif comment.lower() in _PLAIN:
-            marked = Method("classic")
-    return marked
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
-def up_comments(up: Sequence[float]) -> list[str]:
-    """Header lines for the unit vector that points up: nerfstudio's if it is +z, and ours."""
-    stock = ["Vertical Axis: z"] if up[2] > 0.99 else []
-    return [*stock, "aa-gaussians up " + " ".join(f"{value:.6f}" for value in up)]
+@contextmanager
+def following_json(name: str, what: str) -> Iterator[None]:
+    """Reports a missing field, or one of the wrong type, as a fault of the file."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"its {name} does not describe {what} ({error!r})") from error
 
 
-def recorded_up(path: Path) -> np.ndarray | None:
-    """Which way is up, if a PLY's or an SPZ's header says."""
-    if not path.is_file():
-        return None
-    with path.open("rb") as stream:
-        start = stream.read(4096)
-    if found := re.search(rb"aa-gaussians up" + rb" (-?[01]\.\d{6})" * 3, start):
-        up = np.array([float(value) for value in found.groups()])
-        return up / np.linalg.norm(up) if up.any() else None
-    return np.array([0.0, 0.0, 1.0]) if b"comment Vertical Axis: z" in start else None
+def unit_quats(quats: np.ndarray) -> np.ndarray:
+    """Unit wxyz quaternions from ones of any length. Zero is no rotation, as it is drawn."""
+    lengths = np.sqrt(np.einsum("ni,ni->n", quats, quats, dtype=np.float64))[:, None]
+    return np.where(lengths > 0, quats / np.maximum(lengths, 1e-300), [1, 0, 0, 0]).astype("f4")
+
+
+def without_largest(unit: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The three smallest parts of unit quaternions whose fourth is made positive, and its place."""
+    index = np.abs(unit).argmax(axis=1)
+    is_largest = np.arange(4) == index[:, None]
+    return unit[~is_largest].reshape(-1, 3) * np.sign(unit[is_largest])[:, None], index
 
 
 def with_largest(three: np.ndarray, index: np.ndarray) -> np.ndarray:
@@ -107,10 +116,41 @@ def with_largest(three: np.ndarray, index: np.ndarray) -> np.ndarray:
     return quats
 
 
-def gaussians_from(method: Method | None, **arrays: np.ndarray) -> Gaussians:
+def to_bytes(values: np.ndarray) -> np.ndarray:
+    """The nearest bytes to values that are within rounding of 0 to 255."""
+    return np.rint(values).clip(0, 255).astype(np.uint8)
+
+
+def middle_sizes(scales: np.ndarray) -> np.ndarray:
+    """The size of each Gaussian's middle axis, [N, 1]."""
+    a, b, c = scales.T
+    return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))[:, None]
+
+
+def log_sizes(scales: np.ndarray) -> np.ndarray:
+    """Finite logarithms. A flat Gaussian gets a thickness far below the rounding of its width."""
+    return np.log(np.maximum(scales, np.maximum(1e-3 * middle_sizes(scales), 1e-20)))
+
+
+def gaussians_from(**arrays: np.ndarray) -> Gaussians:
     """A scene of float32 tensors from activated values, by field name."""
-    tensors = {
+    tensors: dict[str, Any] = {
         name: torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
         for name, array in arrays.items()
     }
-    return Gaussians(**tensors, method=method)
+    return Gaussians(**tensors)
+
+
+def joined(parts: Sequence[Gaussians]) -> Gaussians:
+    """The parts of one file as one scene, of the highest SH degree among them."""
+    if len(parts) == 1:
+        return parts[0]
+    terms = max(part.sh.shape[1] for part in parts)
+    padded = [
+        replace(part, sh=torch.nn.functional.pad(part.sh, (0, 0, 0, terms - part.sh.shape[1])))
+        for part in parts
+    ]
+    tensors: dict[str, Any] = {
+        name: torch.cat([getattr(part, name) for part in padded]) for name in parts[0].tensors()
+    }
+    return replace(parts[0], **tensors)

@@ -1,49 +1,54 @@
-"""PlayCanvas's SOG, versions 1 to 3: a meta.json and lossless WebP images, a texel a Gaussian."""
+"""Reading PlayCanvas's SOG, versions 1 to 3: a meta.json and images, with a texel a Gaussian."""
 
 from __future__ import annotations
 
 import io
-import json
 import math
-from collections.abc import Callable
-from pathlib import PureWindowsPath
+import warnings
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from scipy.special import expit
 
+from aa_gaussians.formats.comments import FLAT_MARKER, MIP_MARKER, described
 from aa_gaussians.formats.common import (
+    Neighbours,
     check_count,
+    following_json,
     gaussians_from,
-    method_from_comments,
+    parse_json,
+    read_neighbour,
     rest_count,
     with_largest,
 )
 from aa_gaussians.gaussians import Gaussians
-from aa_gaussians.method import Method
 
-_PALETTE_COLUMNS = 64
+META = "meta.json"
+PALETTE_COLUMNS = 64
 _UNIT_OPACITY = 204
 """Version 3 stores this times the square root of the opacity."""
+_SPARE_TEXELS = 1 << 22
+"""An image may have this many beyond twice its Gaussians: room for the largest usual palette."""
+_MODELS = {"antialiased": [MIP_MARKER], "2dgs": [FLAT_MARKER]}
 
 
-def read_sog(read: Callable[[str], bytes], meta_name: str = "meta.json") -> Gaussians:
-    """The scene whose files `read` gives by name."""
-    try:
-        return _Sog(read, meta_name).decode()
-    except (KeyError, IndexError, TypeError, AttributeError, OverflowError) as error:
-        raise ValueError(f"its {meta_name} does not describe a SOG scene ({error!r})") from error
+def read_sog(read: Neighbours, name: str = META) -> Gaussians:
+    """The scene that the file of that name describes. Its images lie beside it."""
+    with following_json(name, "a SOG scene"):
+        sog = _Sog(read, name)
+        return described(sog.decode(), comments_in(sog.meta))
+
+
+def comments_in(meta: dict[str, Any]) -> list[str]:
+    """What a meta.json or a lod-meta.json says of the scene, as lines of a header."""
+    return [*_MODELS.get(meta.get("model", ""), []), *meta.get("comments", [])]
 
 
 class _Sog:
-    def __init__(self, read: Callable[[str], bytes], meta_name: str) -> None:
-        self._read = read
-        text = self._bytes(meta_name)
-        try:
-            self.meta: dict[str, Any] = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"its {meta_name} is truncated or not JSON ({error})") from error
+    def __init__(self, read: Neighbours, name: str) -> None:
+        self._read, self._folder = read, name[: name.rfind("/") + 1]
+        self.meta: dict[str, Any] = parse_json(read_neighbour(read, name), name)
         self.version = self.meta.get("version", 1)
         if self.version not in (1, 2, 3):
             raise ValueError(f"it is SOG version {self.version!r}; 1 to 3 are supported")
@@ -61,14 +66,10 @@ class _Sog:
         else:
             colours, opacities = self._values("sh0", base[:, :3]), base[:, 3] / 255
         if self.version == 3:
-            opacities = np.minimum(base[:, 3] / _UNIT_OPACITY, 1) ** 2
+            opacities = (base[:, 3] / _UNIT_OPACITY) ** 2
         sh = self._higher_bands() if "shN" in self.meta else np.empty((self.count, 1, 3))
         sh[:, 0] = colours
-        method = method_from_comments(self.meta.get("comments", []))
-        if method is None and self.meta.get("model") == "antialiased":
-            method = Method("mip")
         return gaussians_from(
-            method,
             means=np.sign(logged) * np.expm1(np.abs(logged)),
             quats=self._quats(),
             scales=np.exp(self._values("scales", self._texels("scales")[:, :3])),
@@ -89,8 +90,8 @@ class _Sog:
 
     def _higher_bands(self) -> np.ndarray:
         """SH [N, K, 3] looked up in the palette, with the constant band left to fill."""
-        image = self._image("shN", 0)
-        rest = image.shape[1] // _PALETTE_COLUMNS
+        image = self._image("shN", 0, 0)
+        rest = image.shape[1] // PALETTE_COLUMNS
         if rest == 0 or rest != rest_count(math.isqrt(rest + 1) - 1):
             raise ValueError(
                 f"its SH palette is {image.shape[1]} texels wide, which fits no degree"
@@ -114,27 +115,28 @@ class _Sog:
         return low + (high - low) * fraction
 
     def _texels(self, field: str, index: int = 0) -> np.ndarray:
-        texels = self._image(field, index).reshape(-1, 4)
-        if len(texels) < self.count:
-            raise ValueError(
-                f"it claims {self.count:,} Gaussians, but its {field} image holds {len(texels):,}"
-            )
-        return texels[: self.count]
+        return self._image(field, index, self.count).reshape(-1, 4)[: self.count]
 
-    def _image(self, field: str, index: int) -> np.ndarray:
-        name = self.meta[field]["files"][index]
-        data = self._bytes(name)
+    def _image(self, field: str, index: int, least: int) -> np.ndarray:
+        """An image as RGBA. Its size is judged before it is decoded."""
+        name = self._folder + self.meta[field]["files"][index]
+        data = read_neighbour(self._read, name)
+        too_large = f"its image {name} is far too large for a count of {self.count:,}"
         try:
-            return np.asarray(Image.open(io.BytesIO(data), formats=["WEBP", "PNG"]).convert("RGBA"))
-        except (OSError, EOFError, SyntaxError, Image.DecompressionBombError) as error:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+                image = Image.open(io.BytesIO(data), formats=["WEBP", "PNG"])
+            texels = image.width * image.height
+            if texels > 2 * self.count + _SPARE_TEXELS:
+                raise ValueError(f"{too_large}: {image.width:,} x {image.height:,}")
+            if texels < least:
+                raise ValueError(
+                    f"it claims {self.count:,} Gaussians, but its {field} image holds {texels:,}"
+                )
+            if (field, index) == ("means", 0):  # the low bytes of positions hardly compress
+                check_count(self.count, len(data))
+            return np.asarray(image.convert("RGBA"))
+        except Image.DecompressionBombError as error:
+            raise ValueError(too_large) from error
+        except (OSError, EOFError, SyntaxError) as error:
             raise ValueError(f"its image {name} is truncated or damaged") from error
-
-    def _bytes(self, name: str) -> bytes:
-        if PureWindowsPath(name).name != name:  # which knows both kinds of slash
-            raise ValueError(f"it names a file outside its own folder, {name!r}")
-        try:
-            return self._read(name)
-        except (FileNotFoundError, KeyError) as error:
-            raise ValueError(f"it has no {name}, which a SOG scene needs") from error
-        except (OSError, EOFError, RuntimeError) as error:
-            raise ValueError(f"its {name} cannot be read ({error})") from error
