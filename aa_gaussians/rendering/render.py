@@ -38,7 +38,8 @@ def render(
     scene's sampling rates. A Gaussian with a non-finite value is left out.
     """
     validate(scene, camera)
-    chosen, colour = _method(method, scene), _colour(background)
+    scene, chosen = _with_method(scene, method)
+    colour = _colour(background)
     layers = plan(scene, camera) if subpixels == "auto" else [(_side(subpixels, camera), None)]
     with refusing_negative(scene.scales):
         images = [_draw(scene, camera, chosen, colour, side, part) for side, part in layers]
@@ -59,15 +60,18 @@ def render_features(
     """
     validate(scene, camera)
     validate_features(features, scene)
+    scene, chosen = _with_method(scene, method)
     colourless = replace(scene, sh=scene.means.new_zeros(len(scene), 1, 3))
     with refusing_negative(scene.scales):
-        _, blended = rasterize(colourless, camera, _method(method, scene), features=features)
+        _, blended = rasterize(colourless, camera, chosen, features=features)
     assert blended is not None
     return blended
 
 
-def _method(method: MethodName | Method | None, scene: Gaussians) -> Method:
-    return Method.of(scene.method or Method() if method is None else method)
+def _with_method(scene: Gaussians, method: MethodName | Method | None) -> tuple[Gaussians, Method]:
+    if method is not None and scene.method_guessed:  # its filter_3D depends on whose it is
+        scene, method = scene.named(method), None
+    return scene, Method.of(scene.method or Method() if method is None else method)
 
 
 def _colour(background: Sequence[float] | Tensor) -> list[float]:
