@@ -17,7 +17,7 @@ from experiments import ALL, Experiment
 from results_page import write_results
 from scoring import score
 
-from aa_gaussians.formats.files import replacing
+from aa_gaussians.atomic import replacing
 from aa_gaussians.training.schedule import FULL_RUN
 
 

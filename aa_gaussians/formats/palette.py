@@ -15,7 +15,6 @@ _EVEN_SHARE = 0.25
 
 _ROUNDS = 5
 _SAMPLES_PER_ENTRY = 64
-_PROBES = 4
 
 
 def codebook(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -102,7 +102,9 @@ class _Tree:
     def _node(self, members: np.ndarray) -> dict[str, Any]:
         if len(members) <= _LEAF:
             return self._leaf(np.sort(members))
-        low, high = np.quantile(self._points[members[:: len(members) // 1024]], (0.1, 0.9), axis=0)
+        low, high = np.quantile(
+            self._points[members[:: len(members) // 1024 + 1]], (0.1, 0.9), axis=0
+        )
         order = self._points[members, (high - low).argmax()].argpartition(len(members) // 2)
         children = [self._node(half) for half in np.split(members[order], [len(members) // 2])]
         corners = [corner for child in children for corner in child["bound"].values()]

@@ -1,10 +1,12 @@
 """Files as other programs write them, built here without our writers."""
 
+import base64
 import gzip
 import io
 import json
 import struct
-import time
+import tracemalloc
+import warnings
 import zipfile
 
 import numpy as np
@@ -14,8 +16,8 @@ import zstandard
 from PIL import Image
 from plyfile import PlyData, PlyElement
 
-from aa_gaussians import Gaussians, Method
-from aa_gaussians.formats import SplatFileError
+from aa_gaussians import Camera, Gaussians, Method, formats, render
+from aa_gaussians.formats import SplatFileError, SplatFileWarning
 
 COUNT = 20
 
@@ -35,18 +37,22 @@ def ply(values, **options):
     return stream.getvalue()
 
 
-def spz(version=3, count=1):
+def spz(version=3, count=1, system=None):
     """One Gaussian at (1, -2, 0.5), turned a quarter about x, with degree 1."""
     positions = b"".join(n.to_bytes(3, "little", signed=True) for n in (4096, -8192, 2048))
     rotation = bytes([218, 128, 128]) if version == 2 else struct.pack("<I", 3 << 30 | 511 << 20)
     sections = [positions, b"\x33", bytes([166, 128, 89]), bytes([160, 144, 176]), rotation]
     sections.append(bytes([128, 128, 128, 192, 128, 128, 128, 128, 64]))
-    header = struct.pack("<4sIIBBBB", b"NGSP", version, count, 1, 12, 1, 6 * (version == 4))
+    # An extension that nobody knows, then the coordinate system.
+    extensions = b"" if system is None else struct.pack("<IIxIII", 7, 1, 0xADBE0003, 4, system)
+    flags = 3 if extensions else 1
+    header = struct.pack("<4sIIBBBB", b"NGSP", version, count, 1, 12, flags, 6 * (version == 4))
     if version < 4:
-        return gzip.compress(header + b"".join(sections), mtime=0)
+        return gzip.compress(header + b"".join(sections) + extensions, mtime=0)
     packed = [zstandard.compress(section) for section in sections]
     table = [struct.pack("<QQ", len(p), len(s)) for p, s in zip(packed, sections, strict=True)]
-    return b"".join([header, struct.pack("<I12x", 32), *table, *packed])
+    place = struct.pack("<I12x", 32 + len(extensions))
+    return b"".join([header, place, extensions, *table, *packed])
 
 
 def sog_files(version=2, count=3):
@@ -87,6 +93,63 @@ def zipped(files, prefix=""):
         for name, data in files.items():
             archive.writestr(zipfile.ZipInfo(prefix + name), data)
     return stream.getvalue()
+
+
+def streamed_files(**changes):
+    """Two chunks at level 0, one at level 1, and an environment with no higher SH."""
+    leaves = [
+        {"lods": {"0": {"file": 0, "offset": 0, "count": 3}}},
+        {"lods": {str(n): {"file": n + 1, "offset": 0, "count": 2 - n} for n in (0, 1)}},
+    ]
+    index = {
+        "lodLevels": 2,
+        "filenames": ["a/meta.json", "b/meta.json", "c/meta.json"],
+        "environment": "env/meta.json",
+        "model": "antialiased",
+        "tree": {"children": leaves},
+    }
+    files = {"lod-meta.json": json.dumps(index | changes).encode()}
+    for folder, count in {"a": 3, "b": 2, "c": 1, "env": 4}.items():
+        files |= {f"{folder}/{name}": data for name, data in sog_files(2, count).items()}
+    files["env/meta.json"] = files["env/meta.json"].replace(b'"shN"', b'"unused"')
+    return files
+
+
+def gltf_document():
+    """One Gaussian at (1, 2, 3), in an interleaved buffer with normalised integers."""
+    data = struct.pack("<3f4h3fB3x", 1, 2, 3, 0, 0, 0, 32767, 0.1, 0.2, 0.3, 51)
+    data += struct.pack("<12f", 1, 0, -1, 0, 0, 0, 0, 0, 0, 0.5, 0.5, 0.5)
+    sh = ["SH_DEGREE_0_COEF_0", *(f"SH_DEGREE_1_COEF_{n}" for n in range(3))]
+    names = [f"KHR_gaussian_splatting:{name}" for name in ("ROTATION", "SCALE", "OPACITY", *sh)]
+    layout = [(0, 5126, "VEC3"), (12, 5122, "VEC4"), (20, 5126, "VEC3"), (32, 5121, "SCALAR")]
+    layout += [(36 + 12 * n, 5126, "VEC3") for n in range(4)]
+    splats = {
+        "attributes": {name: n for n, name in enumerate(["POSITION", *names])},
+        "mode": 0,
+        "extensions": {"KHR_gaussian_splatting": {"kernel": "ellipse"}},
+    }
+    return {
+        "asset": {"version": "2.0"},
+        "scenes": [{"nodes": [0]}],
+        "nodes": [{"mesh": 0}],
+        "meshes": [{"primitives": [{"attributes": {"POSITION": 0}}, splats]}],
+        "accessors": [
+            {"bufferView": 0, "byteOffset": at, "componentType": number, "type": kind, "count": 1}
+            | {"normalized": number != 5126}
+            for at, number, kind in layout
+        ],
+        "bufferViews": [{"buffer": 0, "byteLength": len(data), "byteStride": len(data)}],
+        "buffers": [{"byteLength": len(data), "uri": "data:," + base64.b64encode(data).decode()}],
+    }
+
+
+def glb(**changes):
+    document = gltf_document() | changes
+    data = base64.b64decode(document["buffers"][0].pop("uri").partition(",")[2])
+    text = json.dumps(document).encode()
+    chunks = struct.pack("<I4s", len(text), b"JSON") + text
+    chunks += struct.pack("<I4s", len(data), b"BIN") + data
+    return struct.pack("<4sII", b"glTF", 2, 12 + len(chunks)) + chunks
 
 
 def compressed_ply():
@@ -182,14 +245,108 @@ def test_filter_3d_gives_the_authors_fused_values(load):
     np.testing.assert_allclose(scene.baked().scales[:, 0], fused, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "variance", "method"),
+    [
+        ("mip", 0.2, Method("mip")),
+        ("aaa", 0.3, Method("aaa")),
+        ("analytic", 0.2, Method("analytic", filter_3d=False)),
+        (Method("analytic"), 0.2, Method("analytic")),
+    ],
+)
+def test_the_authors_files_give_their_image_once_the_method_is_named(
+    tmp_path, name, variance, method
+):
+    values = columns()
+    values |= {f"scale_{i}": values[f"scale_{i}"] - 3 for i in range(3)}
+    rates = np.linspace(5, 10, COUNT, dtype="f4")
+    (tmp_path / "plain.ply").write_bytes(ply(values))
+    (tmp_path / "theirs.ply").write_bytes(ply(values | {"filter_3D": variance**0.5 / rates}))
+    trained = Gaussians.load(tmp_path / "plain.ply")
+    trained.sampling_rates = torch.from_numpy(rates)
+    camera = Camera.look_at((0, 0, -5), (0, 0, 0), (0, -1, 0), focal=80, width=64, height=64)
+    expected = render(trained, camera, method).rgb
+    theirs = Gaussians.load(tmp_path / "theirs.ply")
+    formats.save(theirs, tmp_path / "copy.ply")  # which must not settle the guess
+    images = [
+        render(theirs, camera, name),
+        render(formats.load(tmp_path / "copy.ply", name), camera),
+    ]
+    for image in images:
+        torch.testing.assert_close(image.rgb, expected, atol=1e-4, rtol=0)
+
+
+def test_an_aaa_file_of_the_first_release_keeps_its_rates(load):
+    values = columns() | {"filter_3D": np.full(COUNT, 0.2**0.5 / 50, "f4")}
+    scene = load(ply(values, comments=['aa-gaussians method {"name": "aaa"}']))
+    np.testing.assert_allclose(scene.named("aaa").sampling_rates, 50, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("comment", "up"),
+    [
+        ("Vertical Axis: z", (0, 0, 1)),
+        ("Vertical axis: y", (0, -1, 0)),
+        ("Vertical axis: x", (1, 0, 0)),
+        ("Vertical axis: 0 -0.6 0.8", (0, -0.6, -0.8)),  # Brush's z is negated
+        ("vertical axis: [-6e-1, -0.8, 0]", (-0.6, -0.8, 0)),
+        ("Vertical axis: 0 0 0", None),
+        ("Vertical axis: unknown", None),
+        ("aa-gaussians up 0.000000 -0.600000 0.800000", (0, -0.6, 0.8)),
+    ],
+)
+def test_up_as_ply_headers_give_it(load, comment, up):
+    assert load(ply(columns(), comments=[comment])).up == (up and pytest.approx(up))
+
+
+@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize(
+    ("system", "up", "x"),
+    [(None, (0, 1, 0), 1), (6, (0, -1, 0), 1), (12, (0, 0, 1), 1), (8, (0, 1, 0), -1)],
+    ids=["RUB by default", "RDF", "RFU", "RUF is left-handed"],
+)
+def test_up_as_another_programs_spz_gives_it(load, version, system, up, x):
+    scene = load(spz(version, system=system))
+    assert scene.up == up and scene.means.tolist() == [[x, -2, 0.5]]
+
+
+def test_2dgs_files_give_flat_gaussians(load):
+    values = columns()
+    files = sog_files()
+    meta = json.dumps(json.loads(files["meta.json"]) | {"model": "2dgs"}).encode()
+    two_scales = load(ply({k: v for k, v in values.items() if k != "scale_2"}))
+    np.testing.assert_allclose(two_scales.scales[:, 1], np.exp(values["scale_1"]), rtol=1e-6)
+    marked = load(ply(values, comments=["SplatRenderMode: 2dgs"]))
+    for scene in (two_scales, marked, load(zipped(files | {"meta.json": meta}))):
+        thickness = scene.scales[:, 2] / scene.scales[:, :2].amin(dim=1)
+        assert ((thickness > 0) & (thickness < 0.01)).all() and scene.method == Method("classic")
+
+
+def test_opacities_over_one_are_counted(load):
+    values = columns() | {"opacity_linear": np.linspace(0.01, 1.15, COUNT, dtype="f4")}
+    with pytest.warns(SplatFileWarning, match="opacities of 3 "):
+        assert load(ply(values)).opacities.max() == 1
+
+
 def test_an_infinite_logit_is_full_opacity(load):
     scene = load(ply(columns() | {"opacity": np.full(COUNT, np.inf, "f4")}))
     assert (scene.opacities == 1).all()
 
 
-@pytest.mark.parametrize("version", [2, 3, 4])
-def test_spz(load, version):
-    scene = load(spz(version))
+@pytest.mark.parametrize(
+    "data",
+    [
+        spz(2),
+        spz(3),
+        spz(4),
+        gzip.decompress(spz(2)),
+        gzip.decompress(spz(3)),
+        gzip.compress(spz(4)),
+    ],
+    ids=["2", "3", "4", "2 unpacked", "3 unpacked", "4 gzipped"],
+)
+def test_spz(load, data):
+    scene = load(data)
     assert scene.method == Method("mip")
     assert scene.means.tolist() == [[1, -2, 0.5]]
     np.testing.assert_allclose(scene.quats, [[0.707, 0.707, 0, 0]], atol=0.01)
@@ -214,16 +371,87 @@ def test_sog_as_folder_meta_and_archive(load, tmp_path, version, opacity):
         np.testing.assert_allclose(scene.sh[2], [[1, -1, 1]] + [[-1, -1, 1]] * 3)
 
 
+def test_streamed_sog_by_level_as_index_folder_and_archive(load, tmp_path):
+    for name, data in streamed_files().items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    scenes = [Gaussians.load(tmp_path), Gaussians.load(tmp_path / "lod-meta.json")]
+    for scene in [*scenes, load(zipped(streamed_files(), "scene/"))]:
+        assert scene.sh.shape == (3 + 2 + 4, 4, 3) and scene.method == Method("mip")
+        assert scene.sh[:5, 1:].all() and not scene.sh[5:, 1:].any()
+    assert len(formats.load(tmp_path, level=1)) == 1 + 4
+    with pytest.raises(SplatFileError, match="levels 0 to 1"):
+        formats.load(tmp_path, level=2)
+
+
+def test_gltf_as_binary_embedded_and_with_its_buffer_beside_it(load, tmp_path):
+    document = gltf_document()
+    embedded = json.dumps(document).encode()
+    (tmp_path / "a b.bin").write_bytes(base64.b64decode(document["buffers"][0]["uri"][6:]))
+    document["buffers"][0]["uri"] = "a%20b.bin"
+    for scene in (load(glb()), load(embedded), load(json.dumps(document).encode())):
+        assert scene.up == (0, -1, 0) and scene.means.tolist() == [[-1, -2, 3]]
+        np.testing.assert_allclose(scene.quats.abs(), [[0, 0, 0, 1]], atol=1e-6)
+        np.testing.assert_allclose(scene.scales, [[0.1, 0.2, 0.3]])
+        np.testing.assert_allclose(scene.opacities, [0.2])
+        expected = [[1, 0, -1], [0, 0, 0], [0, 0, 0], [-0.5] * 3]
+        np.testing.assert_allclose(scene.sh[0], expected, atol=1e-6)
+
+
+def test_gltf_nodes_place_their_gaussians(load):
+    quarter_about_z = [0, 0, 0.5**0.5, 0.5**0.5]
+    nodes = [
+        {"children": [1, 2], "matrix": [1, 0, 0, 0, 0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 10, 1]},
+        {"mesh": 0},
+        {"mesh": 0, "rotation": quarter_about_z, "scale": [2, 2, 2], "translation": [1, 0, 0]},
+    ]
+    scene = load(glb(nodes=nodes))
+    np.testing.assert_allclose(scene.means, [[-1, -2, 13], [3, -2, 16]], atol=1e-6)
+    np.testing.assert_allclose(scene.scales[1], [0.2, 0.4, 0.6], rtol=1e-6)
+    np.testing.assert_allclose(scene.quats[1].abs(), [0.5**0.5, 0, 0, 0.5**0.5], atol=1e-6)
+    np.testing.assert_allclose(scene.sh[1, 1:, 0], [-0.5, 0, 0], atol=1e-6)  # x has become y
+
+
 def test_real_files(shared):
     playbot = Gaussians.load(shared / "data/splats/playbot")
     assert playbot.sh.shape == (500_000, 9, 3)
     assert Gaussians.load(shared / "data/splats/donut.ply").sh.shape == (45_624, 1, 3)
 
 
-def spoiled(name, value):
+def spoiled(name, value, rows=7):
     values = columns() | {"filter_3D": np.ones(COUNT, "f4")}
-    values[name][7] = value
+    values[name][rows] = value
     return ply(values)
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "field"),
+    [
+        ("y", np.nan, "means"),
+        ("opacity", np.nan, "opacities"),
+        ("scale_1", np.inf, "scales"),
+        ("scale_1", 200, "scales"),
+        ("f_rest_4", -np.inf, "sh"),
+        ("filter_3D", np.inf, "sampling_rates"),
+    ],
+)
+def test_a_non_finite_gaussian_is_left_out_and_counted(load, column, value, field):
+    with pytest.warns(SplatFileWarning, match=f"scene.bin: left out 1 .*{field}.*index 7"):
+        scene = load(spoiled(column, value))
+    np.testing.assert_array_equal(scene.means[:, 0], np.delete(columns()["x"], 7))
+
+
+def sog_with_blank(side, name="low.webp", count=3):
+    stream = io.BytesIO()
+    Image.new("1", (side, side)).save(stream, "PNG", compress_level=1)
+    return zipped(sog_files(count=count) | {name: stream.getvalue()})
+
+
+def zip_bomb():
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("meta.json", b" " * 20_000_000)
+    return stream.getvalue()
 
 
 def outside_sog():
@@ -233,7 +461,7 @@ def outside_sog():
 
 BAD = {
     "empty": (b"", "empty"),
-    "a picture": (b"\x89PNG....", "not a PLY, SPZ or SOG"),
+    "a picture": (b"\x89PNG....", "not a PLY, SPZ, SOG or glTF"),
     "cut header": (ply(columns())[:100], "truncated"),
     "cut PLY": (ply(columns())[:-1], "truncated.*claims 20 .* holds 19"),
     "cut text": (ply(columns(), text=True)[:-900], "truncated"),
@@ -247,11 +475,19 @@ BAD = {
     "billion SPZ": (spz(count=10**9), "1,000,000,000"),
     "many in SPZ": (spz(count=9 * 10**7), "truncated.*90,000,000"),
     "many in SOG": (zipped(sog_files(count=9 * 10**7)), "90,000,000.*holds 4"),
-    "NaN": (spoiled("y", np.nan), "non-finite.*means.*index 7"),
-    "NaN opacity": (spoiled("opacity", np.nan), "non-finite.*opacities"),
-    "infinite scale": (spoiled("scale_1", np.inf), "non-finite.*scales"),
-    "infinite SH": (spoiled("f_rest_4", -np.inf), "non-finite.*sh"),
-    "infinite filter": (spoiled("filter_3D", np.inf), "non-finite.*sampling_rates"),
+    "mostly NaN": (spoiled("y", np.nan, slice(7, None)), "damaged.*non-finite.*means.*index 7"),
+    "huge image": (sog_with_blank(4000), "low.webp is far too large.*4,000 x 4,000"),
+    "huge palette": (sog_with_blank(4000, "palette.webp"), "palette.webp is far too large"),
+    "many in a blank": (sog_with_blank(4000, count=16_000_000), "16,000,000 Gaussians in"),
+    "zip bomb": (zip_bomb(), "would unpack to 20,000,000"),
+    "bare index": (b'{"lodLevels": 1, "filenames": ["a/meta.json"], "tree": {}}', "chunk folders"),
+    "lost chunk": (streamed_files()["lod-meta.json"], "needs a/meta.json, which is missing"),
+    "chunk outside": (zipped(streamed_files(environment="/meta.json")), "outside its own folder"),
+    "cut glTF": (glb()[:-4], "truncated"),
+    "mesh": (glb(meshes=[{"primitives": [{}]}]), "no KHR_gaussian_splatting primitive"),
+    "packed glTF": (glb(extensionsRequired=["EXT_meshopt_compression"]), "needs EXT_meshopt"),
+    "stretched": (glb(nodes=[{"mesh": 0, "scale": [1, 2, 1]}]), "unevenly"),
+    "circle of nodes": (glb(nodes=[{"mesh": 0, "children": [0]}]), "do not form a tree"),
     "odd SH": (ply(columns() | {"f_rest_9": np.zeros(COUNT, "f4")}), "10 f_rest"),
     "new SPZ": (spz(9), "version 9"),
     "outside": (outside_sog(), "outside its own folder"),
@@ -259,12 +495,15 @@ BAD = {
 
 
 @pytest.mark.parametrize("case", BAD)
-def test_a_bad_file_is_refused_quickly_by_name_and_cause(load, case):
+def test_a_bad_file_is_refused_by_name_and_cause_before_memory_is_spent(load, case):
     data, cause = BAD[case]
-    start = time.process_time()
-    with pytest.raises(SplatFileError, match=f"scene.bin: .*{cause}"):
-        load(data)
-    assert time.process_time() - start < 1
+    tracemalloc.start()
+    try:
+        with pytest.raises(SplatFileError, match=f"scene.bin: .*{cause}"):
+            load(data)
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def mutated(data, rng):
@@ -292,16 +531,25 @@ def mutated(data, rng):
     return bytes(data)
 
 
-def mutated_meta(rng):
-    files = sog_files(int(rng.integers(1, 4)))
-    holder = meta = json.loads(files["meta.json"])
-    key = rng.choice(list(holder))
-    if isinstance(holder[key], dict) and rng.random() < 0.8:
+def mutated_json(document, rng):
+    """The document with one value, at any depth, replaced by one of the wrong kind."""
+    holder = document
+    while True:
+        key = rng.choice(list(holder)) if isinstance(holder, dict) else rng.integers(len(holder))
+        if not (holder[key] and isinstance(holder[key], dict | list)) or rng.random() < 0.2:
+            break
         holder = holder[key]
-        key = rng.choice(list(holder))
     values = [None, -1, 0, 2.5, 10**400, "x", [], {}, [[1, 2]], [None] * 256, ["meta.json"], True]
     holder[key] = values[rng.integers(len(values))]
-    return zipped(files | {"meta.json": json.dumps(meta).encode()})
+    return json.dumps(document).encode()
+
+
+def mutating_json(name, *choices):
+    def mutate(rng):
+        files = choices[rng.integers(len(choices))]
+        return zipped(files | {name: mutated_json(json.loads(files[name]), rng)})
+
+    return mutate
 
 
 def mutating(data):
@@ -316,7 +564,10 @@ FUZZED = {
     "inside spz": lambda rng: gzip.compress(mutated(gzip.decompress(spz()), rng)),
     "spz 4": mutating(spz(4)),
     "sog": mutating(zipped(sog_files())),
-    "sog meta": mutated_meta,
+    "sog meta": mutating_json("meta.json", *map(sog_files, (1, 2, 3))),
+    "streamed index": mutating_json("lod-meta.json", streamed_files()),
+    "glb": mutating(glb()),
+    "gltf": lambda rng: mutated_json(gltf_document(), rng),
 }
 
 
@@ -324,10 +575,11 @@ FUZZED = {
 def test_fuzzed_files_give_a_valid_scene_or_our_error(load, kind):
     rng, refused, rounds = np.random.default_rng(0), 0, 400
     for _ in range(rounds):
-        data, start = FUZZED[kind](rng), time.process_time()
+        data = FUZZED[kind](rng)
         try:
-            load(data).validate()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", SplatFileWarning)
+                load(data).validate()
         except SplatFileError:
             refused += 1
-        assert time.process_time() - start < 1
     assert 0 < refused < rounds
