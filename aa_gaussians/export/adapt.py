@@ -7,6 +7,7 @@ from dataclasses import replace
 from aa_gaussians.export.portable import baked, needs_rates
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
+from aa_gaussians.training.baking import with_filter
 
 VIEWERS = {
     "0.1": Method("mip", filter_3d=False),
@@ -28,9 +29,6 @@ def unadapted(model: Gaussians, viewer: Method) -> Gaussians:
 
 def second_guess(model: Gaussians, viewer: Method) -> Gaussians:
     """The 3D filter left to the viewer's wide 2D one, or the adaptive one baked as seen face on."""
-    if model.method and needs_rates(model.method) and model.sampling_rates is not None:
-        added = model.method.filter_variance / model.sampling_rates[:, None].square()
-        scales = (model.scales.square() + added).sqrt()
-        face = (model.scales / scales).topk(2, dim=1).values.prod(dim=1)
-        model = replace(model, scales=scales, opacities=model.opacities * face)
+    if needs_rates(model.method):
+        model = with_filter(model)
     return replace(model, sampling_rates=None, lowest_rates=None, method=viewer)

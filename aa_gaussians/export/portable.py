@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
+from aa_gaussians.training.baking import with_filter
 
 _FAINTEST = 1 / 255
 
@@ -17,11 +16,7 @@ def needs_rates(method: Method | None) -> bool:
 
 def baked(scene: Gaussians) -> Gaussians:
     """The scene with its 3D filter baked in and no sampling rates, where that can be done."""
-    if needs_rates(scene.method):
-        return scene
-    if (scene.method or Method()).smooths:
-        scene = scene.baked()
-    return replace(scene, sampling_rates=None, lowest_rates=None)
+    return scene if needs_rates(scene.method) else with_filter(scene)
 
 
 def drawable(scene: Gaussians, keep_faint: bool = False) -> Gaussians:

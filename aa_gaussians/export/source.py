@@ -11,11 +11,11 @@ from scipy.spatial.transform import Rotation
 
 from aa_gaussians.camera import Camera
 from aa_gaussians.export.options import Coordinates
-from aa_gaussians.export.placement import Similarity
 from aa_gaussians.export.views import centre_and_radius
 from aa_gaussians.formats import load
+from aa_gaussians.formats.similarity import Similarity
 from aa_gaussians.gaussians import Gaussians, Triple
-from aa_gaussians.method import Method, MethodName
+from aa_gaussians.method import MethodName
 from aa_gaussians.runs.checkpoint import Run, load_run
 from aa_gaussians.runs.errors import CheckpointError
 from aa_gaussians.runs.saved_config import saved_flags
@@ -46,10 +46,7 @@ class Source:
         """A run, by its folder, its config.yml or a checkpoint, or else a splat file."""
         metas = [path / name for name in ("meta.json", "lod-meta.json") if (path / name).is_file()]
         if metas or (path.is_file() and path.suffix.lower() not in _RUN_FILES):
-            scene = load(path)
-            return Source(
-                replace(scene, method=Method(method)) if method else scene, files=[path, *metas]
-            )
+            return Source(load(path, method), files=[path, *metas])
         if method is not None:
             raise ValueError("--method is for a file that does not name its own, and a run does")
         return Source.of_run(load_run(path))

@@ -13,7 +13,7 @@ from aa_gaussians.export.options import Options
 from aa_gaussians.export.original import Original
 from aa_gaussians.export.refit import refit
 from aa_gaussians.export.source import Source
-from aa_gaussians.formats import encode, format_of, load, save, within_range
+from aa_gaussians.formats import encode, format_of, load, save, save_levels, within_range
 from aa_gaussians.gaussians import Gaussians
 
 _UNSEEN = 50
@@ -84,18 +84,13 @@ class Writer:
             return self.read(path, scene)
 
     def write(self, scene: Gaussians, path: Path) -> None:
-        if self._origin is not None:
-            text = " ".join(f"{value:.15g}" for value in self._origin)
-            save(self._placed(scene), path, [f"aa-gaussians origin {text}"])
-        elif scene in self._encoded:
+        if scene in self._encoded:
             with replacing(path) as stream:
                 stream.write(self._encoded[scene])
         else:
-            save(self._placed(scene), path, **self._switches())
+            save(self._placed(scene), path, spz_version=self._options.spz_version)
 
     def write_levels(self, levels: Sequence[Gaussians], path: Path) -> None:
-        from aa_gaussians.formats import save_levels
-
         save_levels([self._placed(level, path) for level in levels], path)
 
     def read(self, path: Path, written: Gaussians) -> Gaussians:
@@ -105,13 +100,10 @@ class Writer:
     def _bytes(self, scene: Gaussians) -> bytes:
         if scene in self._encoded:
             return self._encoded[scene]
-        data = encode(self._placed(scene), self.output, **self._switches())
+        data = encode(self._placed(scene), self.output, spz_version=self._options.spz_version)
         if not self.format.exact:
             self._encoded[scene] = data
         return data
-
-    def _switches(self) -> dict:
-        return {}
 
     def _placed(self, scene: Gaussians, path: Path | None = None) -> Gaussians:
         """`held` has judged the scene, so only the last bit of a value at a limit can move here."""

@@ -157,7 +157,7 @@ def test_values_that_the_format_would_clamp_stop_the_export(tmp_path, name):
 
 def test_a_value_out_of_range_that_no_view_shows_is_reported(tmp_path, capsys):
     scene = speckled(Method("classic"))
-    scene.scales[7, 0] = 1e-9
+    scene.scales[7] = 1e-9
     assert export_run(run_of(scene), tmp_path / "a.spz").psnr > 40
     assert "Brought into range" in capsys.readouterr().out
 
