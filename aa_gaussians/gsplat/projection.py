@@ -93,9 +93,12 @@ def _in_own_axes(rows: Tensor, scene: Gaussians) -> Tensor:
     """`rows` [2, 3, N] times each Gaussian's rotation and scales."""
     quats = scene.quats.T.contiguous()
     quats = quats * (quats * quats).sum(0).clamp_min(1e-30).rsqrt()
-    w, axis = quats[0], quats[None, 1:]
-    turned = torch.linalg.cross(2 * axis, rows, dim=1)
-    return (rows - w * turned + torch.linalg.cross(axis, turned, dim=1)) * scene.scales.T
+    w, x, y, z = quats
+    (a, b, c), scales = rows.unbind(1), scene.scales.T.contiguous()
+    # Two cross products with (x, y, z), written out: torch's own is far slower on a CPU.
+    p, q, r = 2 * (y * c - z * b), 2 * (z * a - x * c), 2 * (x * b - y * a)
+    turned = (a - w * p + y * r - z * q, b - w * q + z * p - x * r, c - w * r + x * q - y * p)
+    return torch.stack(turned, dim=1) * scales
 
 
 def _radii(xx: Tensor, yy: Tensor, determinant: Tensor, opacities: Tensor) -> Tensor:
