@@ -23,7 +23,8 @@ class Protocol:
     """The near plane in the dataset's own units, where it is not a camera's default."""
     subpixels: Literal["auto", 1] = "auto"
     ssim_border: Literal["mirror", "zeros"] = "mirror"
-    lpips: Literal["alex", "vgg"] = "alex"
+    rescales_for_lpips: bool = True
+    """Whether LPIPS's network gets the [-1, 1] that it expects, or the papers' [0, 1]."""
 
     @staticmethod
     def of(as_published: bool) -> Protocol:
@@ -48,5 +49,5 @@ PUBLISHED = Protocol(
     near=0.2,
     subpixels=1,
     ssim_border="zeros",
-    lpips="vgg",
+    rescales_for_lpips=False,
 )

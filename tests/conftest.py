@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-# Tests never download the LPIPS weights.
+# Tests never download the LPIPS weights, nor spend minutes on them where they are on disk.
+os.environ["AA_GAUSSIANS_LPIPS"] = "off"
 os.environ["AA_GAUSSIANS_OFFLINE"] = "1"
 
 

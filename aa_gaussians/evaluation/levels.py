@@ -15,7 +15,8 @@ from torch import Tensor
 from aa_gaussians.captures.pyramid import block_means, composite, downscale_mask
 from aa_gaussians.captures.views import View
 from aa_gaussians.evaluation.colours import fit_colours
-from aa_gaussians.evaluation.scores import Lpips, image_scores
+from aa_gaussians.evaluation.lpips import Lpips
+from aa_gaussians.evaluation.scores import image_scores
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
 from aa_gaussians.protocol import OURS, Protocol

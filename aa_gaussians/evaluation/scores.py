@@ -3,56 +3,16 @@
 from __future__ import annotations
 
 import math
-import os
-import socket
-from pathlib import Path
 from typing import Literal
 
-import torch
 from torch import Tensor
 
+from aa_gaussians.evaluation.lpips import Lpips
 from aa_gaussians.native.loss import ssim
 
 SMALLEST_SSIM_SIDE = 6
 """The window reaches five pixels, and is reflected at the border."""
 SMALLEST_LPIPS_SIDE = 32
-_DOWNLOAD_TIMEOUT = 20.0
-
-
-class LpipsUnavailable(RuntimeError):
-    """The network's weights are neither on disk nor to be downloaded."""
-
-
-class Lpips:
-    """AlexNet as splatfacto scores it, or VGG fed [0, 1] without rescaling, as the papers do."""
-
-    def __init__(
-        self, network: Literal["alex", "vgg"], device: torch.device, download: bool
-    ) -> None:
-        from torchvision.models import AlexNet_Weights, VGG16_Weights
-
-        url = (VGG16_Weights if network == "vgg" else AlexNet_Weights).DEFAULT.url
-        weights = Path(torch.hub.get_dir(), "checkpoints", url.rsplit("/", 1)[1])
-        remedy = f"Save {url} as {weights} to get it."
-        if not weights.exists() and (not download or os.environ.get("AA_GAUSSIANS_OFFLINE")):
-            raise LpipsUnavailable(f"its weights are not on disk. {remedy}")
-        # torchmetrics takes a second to import, which every ns-train would pay.
-        from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
-
-        timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)  # torch.hub would wait for ever
-        try:
-            with torch.random.fork_rng(devices=[]):  # building the network draws random weights
-                metric = LearnedPerceptualImagePatchSimilarity(network)
-        except (OSError, RuntimeError) as error:
-            raise LpipsUnavailable(f"its weights could not be had ({error}). {remedy}") from error
-        finally:
-            socket.setdefaulttimeout(timeout)
-        self._network, self._normalize = metric.net.to(device), network == "alex"
-
-    @torch.no_grad()
-    def __call__(self, image: Tensor, truth: Tensor) -> float:
-        return float(self._network(_batch(image), _batch(truth), normalize=self._normalize))
 
 
 def psnr(image: Tensor, truth: Tensor, mask: Tensor | None = None) -> float:

@@ -19,7 +19,7 @@ from tyro.conf import Suppress
 from aa_gaussians.captures.photos import CaptureError
 from aa_gaussians.captures.stored import StoredCapture
 from aa_gaussians.evaluation.levels import Scorer, summarise
-from aa_gaussians.evaluation.scores import Lpips, LpipsUnavailable
+from aa_gaussians.evaluation.lpips import Lpips, LpipsUnavailable, chosen_network
 from aa_gaussians.native import backend
 from aa_gaussians.protocol import Protocol
 from aa_gaussians.runs import checkpoint
@@ -101,13 +101,18 @@ class GaussianPipeline(VanillaPipeline):
 
     @cached_property
     def lpips(self) -> Lpips | None:
-        training = self.test_mode == "val"  # which must not wait on a network
+        """Training waits for no download, nor for the seconds that a CPU takes over each photo."""
+        training, network = self.test_mode == "val", chosen_network()
+        if network is None or (training and self.device.type == "cpu"):
+            return None
         try:
-            return Lpips(self.protocol.lpips, self.device, download=not training)
+            lpips = Lpips(network, self.device, not training, self.protocol.rescales_for_lpips)
         except LpipsUnavailable as reason:
             if not training:
                 say(f"LPIPS is left out: {reason}", "yellow")
             return None
+        say(f"LPIPS uses {network}. AA_GAUSSIANS_LPIPS can be vgg, alex (as in splatfacto) or off.")
+        return lpips
 
     def scorer(self) -> Scorer:
         """Scores the scene as it is now."""

@@ -1,10 +1,9 @@
 import json
 import sys
-from types import SimpleNamespace
 from unittest.mock import Mock
-from urllib.error import URLError
 
 import captures
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torchvision
 from nerfstudio.utils.eval_utils import eval_setup
 from PIL import Image
 from runs import evaluate, train
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchmetrics.functional.image import (
     learned_perceptual_image_patch_similarity,
@@ -21,37 +21,40 @@ from torchmetrics.functional.image import (
 
 from aa_gaussians import render
 from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.evaluation.lpips import Lpips, chosen_network
 from aa_gaussians.evaluation.scores import image_scores
 from aa_gaussians.native.loss import reference_loss
 from aa_gaussians.runs.checkpoint import load_run
 
 
 @pytest.fixture
-def random_lpips(monkeypatch):
-    """Seeded random weights in place of the download. Only the convolutions are ever used."""
+def hub(monkeypatch, tmp_path):
+    """An empty cache, and the function that would download VGG into it."""
     monkeypatch.delenv("AA_GAUSSIANS_OFFLINE")
+    monkeypatch.delenv("AA_GAUSSIANS_LPIPS")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    download = Mock(side_effect=ConnectionError("no route"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return download
 
-    def network(features):
-        def build(weights):
-            torch.manual_seed(0)
-            return SimpleNamespace(features=features())
 
-        return build
-
-    vgg = torchvision.models.vgg
-    monkeypatch.setattr(
-        torchvision.models, "vgg16", network(lambda: vgg.make_layers(vgg.cfgs["D"]))
-    )
-    alexnet = torchvision.models.AlexNet
-
-    def alex_features():
+@pytest.fixture
+def random_lpips(hub, monkeypatch, tmp_path):
+    """Seeded random weights in place of the downloads, for us and for torchmetrics."""
+    generator, networks, weights = torch.Generator().manual_seed(0), {}, {}
+    for name in ("vgg16", "alexnet"):
         with torch.device("meta"):
-            features = alexnet().features
-        for weights in features.to_empty(device="cpu").parameters():
-            torch.nn.init.normal_(weights, std=0.05)
-        return features
-
-    monkeypatch.setattr(torchvision.models, "alexnet", network(alex_features))
+            features = getattr(torchvision.models, name)().features
+        networks[name] = features.to_empty(device="cpu")
+        for values in features.parameters():
+            torch.nn.init.normal_(values, std=0.03, generator=generator)
+        weights[name] = features.state_dict(prefix="features.")
+    save_file(weights["vgg16"], tmp_path / "vgg.safetensors")
+    hub.side_effect = lambda *_, **__: tmp_path / "vgg.safetensors"
+    monkeypatch.setattr(torch.hub, "load_state_dict_from_url", lambda *_, **__: weights["alexnet"])
+    theirs = "torchmetrics.functional.image.lpips._get_tv_model_features"
+    monkeypatch.setattr(theirs, lambda name, _: networks[name])
 
 
 @pytest.mark.parametrize("as_published", [False, True])
@@ -59,7 +62,7 @@ def test_scores_agree_with_torchmetrics_at_each_level(as_published, random_lpips
     data = captures.write_blender(tmp_path / "data")
     run = train(data, tmp_path, steps=20, pipeline__as_published=as_published)
     results = evaluate(run, render_output_path=tmp_path / "pictures")
-    scene, net = load_run(run).scene, "vgg" if as_published else "alex"
+    scene = load_run(run).scene
     cameras = load_run(run).cameras[3::8]
     for level in (1, 2, 4, 8):
         expected = []
@@ -84,7 +87,7 @@ def test_scores_agree_with_torchmetrics_at_each_level(as_published, random_lpips
                 expected[-1]["ssim"] = 1 - reference_loss(*pair, ssim_weight=1)
             if level == 1:
                 expected[-1]["lpips"] = learned_perceptual_image_patch_similarity(
-                    image, truth, net, normalize=not as_published
+                    image, truth, "vgg", normalize=not as_published
                 )
         for name in expected[0]:
             mean = np.mean([float(each[name]) for each in expected])
@@ -94,21 +97,32 @@ def test_scores_agree_with_torchmetrics_at_each_level(as_published, random_lpips
     assert Image.open(tmp_path / "pictures/eval_img_0002_d4.png").size == (24, 12)
 
 
+def test_lpips_can_be_splatfactos(random_lpips, monkeypatch):
+    monkeypatch.setenv("AA_GAUSSIANS_LPIPS", "alex")
+    image, truth = torch.rand(2, 40, 50, 3, generator=torch.Generator().manual_seed(0))
+    pair = (each.permute(2, 0, 1)[None] for each in (image, truth))
+    expected = learned_perceptual_image_patch_similarity(*pair, "alex", normalize=True)
+    assert Lpips(chosen_network())(image, truth) == pytest.approx(float(expected), rel=1e-4)
+    monkeypatch.setenv("AA_GAUSSIANS_LPIPS", "resnet")
+    with pytest.raises(ValueError, match="must be vgg, alex or off, not 'resnet'"):
+        chosen_network()
+
+
+@pytest.mark.parametrize("network", ["vgg", "alex"])
 def test_without_the_lpips_weights_eval_says_so_and_reports_the_rest(
-    plain_run, monkeypatch, capsys
+    network, plain_run, hub, monkeypatch, capsys
 ):
-    monkeypatch.delenv("AA_GAUSSIANS_OFFLINE")
-    download = Mock(side_effect=URLError("no route"))
-    monkeypatch.setattr(torch.hub, "download_url_to_file", download)
+    monkeypatch.setenv("AA_GAUSSIANS_LPIPS", network)
+    monkeypatch.setattr(torch.hub, "download_url_to_file", hub)
     results = evaluate(plain_run)
-    assert download.call_count == 1 and "LPIPS is left out" in capsys.readouterr().out
+    assert hub.call_count == 1 and "LPIPS is left out" in capsys.readouterr().out
     assert "psnr_d8" in results and "ssim_d8" in results and "lpips" not in results
 
 
-def test_training_never_downloads(plain, monkeypatch, tmp_path):
-    monkeypatch.delenv("AA_GAUSSIANS_OFFLINE")
-    monkeypatch.setattr(torch.hub, "download_url_to_file", download := Mock(side_effect=OSError))
-    assert (train(plain, tmp_path, steps=5) / "scores.json").exists() and not download.called
+def test_training_never_downloads_nor_does_anything_offline(plain, hub, monkeypatch, tmp_path):
+    run = train(plain, tmp_path, steps=5)
+    monkeypatch.setenv("AA_GAUSSIANS_OFFLINE", "1")
+    assert (run / "scores.json").exists() and "lpips" not in evaluate(run) and not hub.called
 
 
 def test_logged_scores_equal_those_of_ns_eval(plain, tmp_path):
