@@ -116,7 +116,7 @@ struct Loss {
   const uint8_t* mask;   // [H, W]; may be null
   int width, height, channels;
   float background[3];
-  float ssim_weight;
+  float ssim_weight, l2_weight;
   float* gradient;  // [H, W, 3]; may be null
   float* results;   // [2]: the loss, and 1 - SSIM over the windows that lie inside the image
 };

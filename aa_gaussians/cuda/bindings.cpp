@@ -198,7 +198,7 @@ class BoundRasterizer {
 void bound_loss(const BoundContext& context, int width, int height, nb::handle image,
                 nb::handle target, int byte_channels, nb::handle mask,
                 std::array<float, 3> background, float ssim_weight, nb::handle gradient,
-                nb::handle results) {
+                nb::handle results, float l2_weight) {
   if (byte_channels != 0 && byte_channels != 3 && byte_channels != 4) {
     throw std::invalid_argument("the target must have 3 or 4 channels");
   }
@@ -215,6 +215,7 @@ void bound_loss(const BoundContext& context, int width, int height, nb::handle i
                      byte_channels,
                      {background[0], background[1], background[2]},
                      ssim_weight,
+                     l2_weight,
                      d.optional(3 * pixels, "gradient"),
                      out.sized(2, "results")};
   const nb::gil_scoped_release release;
@@ -317,7 +318,7 @@ void bind(nb::module_& m) {
       .def("fitted", &BoundRasterizer::fitted);
   m.def("loss", bound_loss, "context"_a, "width"_a, "height"_a, "image"_a, "target"_a,
         "byte_channels"_a, "mask"_a.none(), "background"_a, "ssim_weight"_a, "gradient"_a.none(),
-        "results"_a);
+        "results"_a, "l2_weight"_a = 0.f);
   m.def("device_fault", device_fault);
   m.def("sampling_rates", bound_sampling_rates);
 }

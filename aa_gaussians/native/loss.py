@@ -1,4 +1,4 @@
-"""The photometric loss, (1 - weight) L1 + weight (1 - SSIM), in one native pass."""
+"""The photometric loss, (1 - weight) L1 + weight (1 - SSIM) + L2, in one native pass."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ def photometric_loss(
     mask: Tensor | None = None,
     ssim_weight: float = 0.2,
     gradient: Tensor | None = None,
+    l2_weight: float = 0.0,
 ) -> Tensor:
     """The loss as a 0-d tensor. Its derivative by `image` is written to `gradient`, if given.
 
     `target` is float32 RGB, uint8 RGB, or uint8 straight RGBA to be laid over `background`.
     Pixels where `mask` is False count as equal.
     """
-    return _run(image, target, background, mask, ssim_weight, gradient)[0]
+    return _run(image, target, background, mask, ssim_weight, gradient, l2_weight)[0]
 
 
 def image_loss(
@@ -38,10 +39,13 @@ def image_loss(
     background: Sequence[float] = _BLACK,
     mask: Tensor | None = None,
     ssim_weight: float = 0.2,
+    l2_weight: float = 0.0,
 ) -> Tensor:
     """`photometric_loss` as a term of a loss in torch: gradients flow back to `image`."""
     gradient = torch.empty(image.shape, dtype=image.dtype, device=image.device)
-    loss = photometric_loss(image.detach(), target, background, mask, ssim_weight, gradient)
+    loss = photometric_loss(
+        image.detach(), target, background, mask, ssim_weight, gradient, l2_weight
+    )
     return _WithGradient.apply(image, loss, gradient)
 
 
@@ -82,6 +86,7 @@ def _run(
     mask: Tensor | None,
     ssim_weight: float,
     gradient: Tensor | None,
+    l2_weight: float = 0.0,
 ) -> Tensor:
     height, width = image.shape[:2]
     for name, tensor in (("target", target), ("mask", mask)):
@@ -101,6 +106,7 @@ def _run(
         ssim_weight,
         share(gradient),
         share(results),
+        l2_weight,
     )
     return results
 
@@ -111,6 +117,7 @@ def reference_loss(
     background: Sequence[float] = _BLACK,
     mask: Tensor | None = None,
     ssim_weight: float = 0.2,
+    l2_weight: float = 0.0,
 ) -> Tensor:
     """`photometric_loss` in float64 torch: its oracle."""
     x, y = image.double(), target.double() / (255 if target.dtype == torch.uint8 else 1)
@@ -127,4 +134,5 @@ def reference_loss(
     brightness = (2 * mx * my + 0.01**2) / (mx * mx + my * my + 0.01**2)
     structure = (2 * (xy - mx * my) + 0.03**2) / (xx - mx * mx + yy - my * my + 0.03**2)
     dissimilarity = 1 - (brightness * structure).mean()
-    return (1 - ssim_weight) * (x - y).abs().mean() + ssim_weight * dissimilarity
+    pointwise = (1 - ssim_weight) * (x - y).abs() + l2_weight * (x - y).square()
+    return pointwise.mean() + ssim_weight * dissimilarity

@@ -63,7 +63,7 @@ class Patch {
         height_(std::min(kPatch, loss.height - top)),
         s_(scratch) {}
 
-  // Sums of |x - y|, of 1 - SSIM, and of 1 - SSIM where the window lies inside the image.
+  // Sums of pointwise_loss, of 1 - SSIM, and of 1 - SSIM where the window lies inside the image.
   using Sums = std::array<double, 3>;
 
   Sums run() {
@@ -196,7 +196,7 @@ class Patch {
           }
           const Real x = Real::load(s_.x.at(row + 2 * kRadius, 2 * kRadius) + column * kLanes);
           const Real y = Real::load(s_.y.at(row + 2 * kRadius, 2 * kRadius) + column * kLanes);
-          sum = add_where(within(column, 0, 0, width_), sum, abs(x - y));
+          sum = add_where(within(column, 0, 0, width_), sum, pointwise_loss(x, y, weights));
           result[column] = loss_gradient(x, y, slopes, weights);
         }
         if (!loss_.gradient) continue;
@@ -228,7 +228,7 @@ void photometric_loss(Context context, const Loss& loss) {
     for (size_t i = 0; i < total.size(); ++i) total[i] += patch[i];
   }
   const LossWeights weights(loss);
-  loss.results[0] = total[0] * weights.l1 + total[1] * weights.ssim;
+  loss.results[0] = total[0] + total[1] * weights.ssim;
   loss.results[1] = total[2] * weights.inner;
   stage(context, "loss");
 }

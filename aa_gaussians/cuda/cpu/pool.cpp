@@ -18,12 +18,21 @@
 namespace aag {
 namespace {
 
-// Gaussians' tails and decayed moments are full of denormals, which x86 handles slowly.
+// Gaussians' tails and decayed moments are full of denormals, which x86 handles slowly. Arm
+// flushes them too, so that both round alike.
 struct FlushDenormals {
 #if defined(__SSE2__)
   unsigned saved = _mm_getcsr();
   FlushDenormals() { _mm_setcsr(saved | 0x8040); }
   ~FlushDenormals() { _mm_setcsr(saved); }
+#else
+  uint64_t saved;
+  static void set(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control)); }
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved));
+    set(saved | 1 << 24);
+  }
+  ~FlushDenormals() { set(saved); }
 #endif
 };
 

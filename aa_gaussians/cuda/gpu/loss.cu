@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
     if (x >= loss.width || y >= loss.height) return;
     const size_t pixel = size_t(y) * loss.width + x;
     const float2 pair = pair_at(loss, x, y, channel);
-    totals[0] += abs(pair.x - pair.y) * weights.l1;
+    totals[0] += pointwise_loss(pair.x, pair.y, weights);
     if (!loss.gradient) return;
     loss.gradient[3 * pixel + channel] =
         kept(loss, pixel) ? loss_gradient(pair.x, pair.y, slopes, weights) : 0;

@@ -1,4 +1,4 @@
-// The photometric loss at one value: L1, and SSIM in an 11 x 11 Gaussian window with zeros
+// The photometric loss at one value: L1, L2, and SSIM in an 11 x 11 Gaussian window with zeros
 // outside the image.
 #pragma once
 
@@ -37,20 +37,26 @@ AAG_FN Real ssim(const Real* means, Real* slopes) {
 
 // What turns sums over an image into means.
 struct LossWeights {
-  float l1, ssim, inner;
+  float l1, l2, ssim, inner;
 
   explicit LossWeights(const Loss& loss) {
     const double values = 3.0 * loss.width * loss.height;
     const int width = loss.width - 2 * kRadius, height = loss.height - 2 * kRadius;
     l1 = (1 - loss.ssim_weight) / values;
+    l2 = loss.l2_weight / values;
     ssim = loss.ssim_weight / values;
     inner = width > 0 && height > 0 ? 1 / (3.0 * width * height) : 0;
   }
 };
 
+// The terms that need no window.
+AAG_FN Real pointwise_loss(Real x, Real y, const LossWeights& weights) {
+  return abs(x - y) * (abs(x - y) * weights.l2 + weights.l1);
+}
+
 // The loss's gradient at x, from the window's means of the slopes.
 AAG_FN Real loss_gradient(Real x, Real y, const Real* slopes, const LossWeights& weights) {
-  return select(x > y, weights.l1, select(x < y, -weights.l1, 0.f)) -
+  return select(x > y, weights.l1, select(x < y, -weights.l1, 0.f)) + (x - y) * (2 * weights.l2) -
          (slopes[0] + 2.f * x * slopes[1] + y * slopes[2]) * weights.ssim;
 }
 
