@@ -132,6 +132,13 @@ def log_sizes(scales: np.ndarray) -> np.ndarray:
     return np.log(np.maximum(scales, np.maximum(1e-3 * middle_sizes(scales), 1e-20)))
 
 
+def remoteness(points: np.ndarray) -> np.ndarray:
+    """How far each point is from the scene's middle, as a multiple of the median distance."""
+    some = slice(None, None, len(points) // 10_000 + 1)
+    distances = np.linalg.norm(points - np.median(points[some], axis=0), axis=1)
+    return distances / (np.median(distances[some]) or 1)
+
+
 def gaussians_from(**arrays: np.ndarray) -> Gaussians:
     """A scene of float32 tensors from activated values, by field name."""
     tensors: dict[str, Any] = {

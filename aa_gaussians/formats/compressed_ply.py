@@ -14,6 +14,7 @@ from aa_gaussians.formats.common import (
     CACHED_ROWS,
     gaussians_from,
     log_sizes,
+    remoteness,
     to_bytes,
     unit_quats,
     with_largest,
@@ -23,6 +24,7 @@ from aa_gaussians.formats.ranges import Ranges
 from aa_gaussians.gaussians import SH_C0, Gaussians, morton_order
 
 _CHUNK = 256
+_SHELLS = 2.0 ** np.arange(2, 20, 2)
 _BITS = {
     "packed_position": (11, 10, 11),
     "packed_rotation": (2, 10, 10, 10),
@@ -37,7 +39,7 @@ COMPRESSED_RANGES = Ranges(higher=(-4, 4))
 
 def write_compressed_ply(scene: Gaussians, stream: BinaryIO) -> None:
     """Neighbours share a chunk, so the Gaussians come back in another order."""
-    order = morton_order(scene.means).numpy()
+    order = _chunk_order(scene)
     starts = np.arange(0, len(order), _CHUNK)
     bounds = {}
 
@@ -72,6 +74,22 @@ def write_compressed_ply(scene: Gaussians, stream: BinaryIO) -> None:
         tables["sh"] = _pack_higher(sh, order)
     elements = [PlyElement.describe(rows, name) for name, rows in tables.items()]
     PlyData(elements, byte_order="<", comments=comments_of(scene)).write(stream)
+
+
+def _chunk_order(scene: Gaussians) -> np.ndarray:
+    """Morton order within shells around the scene, each of them a whole number of chunks.
+
+    Positions are rounded to a thousandth of their chunk's width, so one Gaussian of the sky would
+    blur all the near ones that shared its chunk. The faintest Gaussians of the next shell within
+    fill a shell's last chunk.
+    """
+    if not len(scene):
+        return np.arange(0)
+    order = morton_order(scene.means).numpy()
+    shells = _SHELLS.searchsorted(remoteness(scene.means.numpy()))
+    outward = (2 * shells - scene.opacities.numpy())[order].argsort(kind="stable")
+    ends = np.bincount(shells).cumsum()[:-1] // _CHUNK * _CHUNK
+    return order[np.concatenate([np.sort(shell) for shell in np.split(outward, ends)])]
 
 
 def _pack_higher(sh: np.ndarray, order: np.ndarray) -> np.ndarray:

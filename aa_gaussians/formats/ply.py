@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 import torch
-from plyfile import PlyData, PlyElement
+from plyfile import PlyData, PlyElement, PlyParseError
 from scipy.special import expit
 
 from aa_gaussians.formats.comments import FLAT_MARKER, OURS, comments_of, described, our_fields
@@ -35,6 +35,8 @@ _VARIANCE_FIELD = "filter-variance"
 """filter_3D is the root of this over the sampling rate. Without the line, it is mip's variance."""
 _NO_FILTER = 1e-15
 """Stands in for a filter_3D of zero, whose sampling rate would be infinite."""
+_NO_SPLAT = "it is a point cloud or mesh, not a Gaussian splat"
+_OTHER_MODEL = "it holds a model that only its own program draws, as Scaffold-GS's anchors are"
 
 RGB_RANGES = Ranges(colour=(-128 / 255 / SH_C0, 128 / 255 / SH_C0))
 
@@ -43,8 +45,6 @@ def read_ply(path: Path) -> Gaussians:
     """Properties may come in any order and type; those that mean nothing here are ignored."""
     with path.open("rb") as stream:
         header, counts = _read_header(stream)
-        if "vertex" not in header:
-            raise ValueError("it has no vertex element")
         check_count(counts["vertex"])
         comments = [*header.comments, *(line for element in header for line in element.comments)]
         names = {prop.name for prop in header["vertex"].properties}
@@ -53,18 +53,25 @@ def read_ply(path: Path) -> Gaussians:
             return described(scene, comments)
         opacity = "opacity_linear" if "opacity_linear" in names else "opacity"
         colours = _RGB if "red" in names and "f_dc_0" not in names else _COLOURS
-        wanted = [*_MEANS, *colours, opacity, *_SCALES[:2], *_QUATS]
+        wanted = [*_MEANS, *colours, opacity, "scale_0", *_QUATS]
         if missing := [name for name in wanted if name not in names]:
-            raise ValueError(
-                "it is a point cloud or mesh, not a Gaussian splat: its vertices have no "
-                + ", ".join(missing)
-            )
+            kind = _OTHER_MODEL if {"scale_0", "rot_0"} <= names else _NO_SPLAT
+            raise ValueError(f"{kind}: its vertices have no {', '.join(missing)}")
         table = _read_tables(stream, header, counts, "vertex")["vertex"]
         scales = _SCALES
-        if "scale_2" not in names:  # 2DGS, whose thickness `described` fills in
+        if "scale_1" not in names:  # spheres, as SLAM systems train
+            scales = ["scale_0"] * 3
+        elif "scale_2" not in names:  # 2DGS, whose thickness `described` fills in
             scales, comments = _SCALES[:2], [*comments, FLAT_MARKER]
         scene = described(_activate(table, colours, opacity, scales), comments)
         return _with_rates(scene, table, our_fields(comments))
+
+
+def read_vertices(path: Path) -> np.ndarray:
+    """The vertex table of any PLY. A mesh's faces, which come after it, are not read."""
+    with path.open("rb") as stream:
+        header, counts = _read_header(stream)
+        return _read_tables(stream, header, counts, "vertex")["vertex"]
 
 
 def write_ply(scene: Gaussians, stream: BinaryIO) -> None:
@@ -132,8 +139,12 @@ def _read_header(stream: BinaryIO) -> tuple[PlyData, dict[str, int]]:
         raise ValueError("it is truncated or damaged: the header has no end_header line")
     stream.seek(end.end())
     lines = start[: end.end()].decode("ascii", "ignore").replace("\r\n", "\n")
-    # plyfile allocates whatever a header claims, so it is shown counts of zero.
-    header = PlyData.read(io.BytesIO(_ELEMENT_LINE.sub(r"\g<1>0", lines).encode()), mmap=False)
+    try:  # plyfile allocates whatever a header claims, so it is shown counts of zero
+        header = PlyData.read(io.BytesIO(_ELEMENT_LINE.sub(r"\g<1>0", lines).encode()), mmap=False)
+    except PlyParseError as error:
+        raise ValueError(f"its header is damaged ({error})") from error
+    if "vertex" not in header:
+        raise ValueError("it has no vertex element")
     claimed = [int(count) for _, count in _ELEMENT_LINE.findall(lines)]
     if any(count < 0 for count in claimed):
         raise ValueError("its header gives a negative element count")

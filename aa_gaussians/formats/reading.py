@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from plyfile import PlyParseError
 from zstandard import ZstdError
 
 from aa_gaussians.formats.common import Neighbours, SplatFileError, SplatFileWarning, parse_json
@@ -22,7 +21,7 @@ from aa_gaussians.formats.streamed_sog import INDEX, read_streamed_sog
 from aa_gaussians.gaussians import Gaussians, finite_rows
 from aa_gaussians.method import Method, MethodName
 
-_DAMAGE = (ValueError, PlyParseError, ZstdError, struct.error, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (ValueError, ZstdError, struct.error, zipfile.BadZipFile, zlib.error)
 _MOST_INFLATION, _SMALL_FILE = 100, 1 << 24
 """A SOG's images are compressed already, so a large one that zip shrinks further is not a SOG's."""
 

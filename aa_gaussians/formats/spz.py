@@ -40,6 +40,8 @@ _STREAM = struct.Struct("<QQ")  # a row of that table: packed and unpacked bytes
 _RECORD = struct.Struct("<II")  # an extension's type and length
 _ANTIALIASED, _HAS_EXTENSIONS = 0x1, 0x2
 _COORDINATE_SYSTEM = 0xADBE0003
+_RDF = 6
+"""The coordinate system of a PLY: x right, y down and z forward."""
 _COMMENTS = 0xAA650001
 """SPZ has no field for text. Ours is this extension in version 4, and the gzip comment in 3."""
 _GZIP_WITH_COMMENT = b"\x1f\x8b\x08\x10\0\0\0\0\0\xff"
@@ -113,6 +115,8 @@ def write_spz(scene: Gaussians, stream: BinaryIO, version: int = 4) -> None:
     sections = [section for section in sections if section]
     packed = [zstandard.compress(section, 1) for section in sections]
     record = _RECORD.pack(_COMMENTS, len(text)) + text
+    if scene.up is None or scene.up[1] < math.sqrt(0.5):  # without this, SPZ takes +y for up
+        record += _RECORD.pack(_COORDINATE_SYSTEM, 4) + _RDF.to_bytes(4, "little")
     stream.write(_HEADER.pack(*fields, flags | _HAS_EXTENSIONS, len(sections)))
     stream.write(_TABLE_PLACE.pack(_HEADER.size + _TABLE_PLACE.size + len(record)) + record)
     stream.writelines(_STREAM.pack(len(a), len(b)) for a, b in zip(packed, sections, strict=True))

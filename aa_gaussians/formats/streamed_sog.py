@@ -5,11 +5,12 @@ A viewer picks one level for each leaf of the tree, so every level is cut by the
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from aa_gaussians.formats.comments import described
 from aa_gaussians.formats.common import (
@@ -20,6 +21,7 @@ from aa_gaussians.formats.common import (
     json_bytes,
     parse_json,
     read_neighbour,
+    remoteness,
 )
 from aa_gaussians.formats.sog import META, comments_in, read_sog
 from aa_gaussians.formats.sog_writer import GENERATOR, description, sog_files
@@ -30,6 +32,9 @@ _LEAF = 16_384
 """The most Gaussians in a leaf, over all levels."""
 _CHUNK = 524_288
 """The most in one chunk, which a viewer downloads whole."""
+_FAR = 8
+"""Gaussians more remote than this, such as the sky's, get leaves of their own. A viewer goes by its
+distance from a leaf's box, and they would stretch every box at the scene's edge around it."""
 
 
 def read_streamed_sog(read: Neighbours, name: str = INDEX, level: int = 0) -> Gaussians:
@@ -40,26 +45,33 @@ def read_streamed_sog(read: Neighbours, name: str = INDEX, level: int = 0) -> Ga
             raise ValueError(f"it is streamed SOG version {version!r}; only 1 is supported")
         if not 0 <= level < index["lodLevels"]:
             raise ValueError(f"it has levels 0 to {index['lodLevels'] - 1}, and no level {level}")
-        counts: Counter[str] = Counter()
+        runs: defaultdict[str, list[slice]] = defaultdict(list)
         nodes = [index["tree"]]
         while nodes:
             node = nodes.pop()
             nodes += node.get("children", [])
-            if run := node.get("lods", {}).get(str(level)):
-                counts[index["filenames"][run["file"]]] += check_count(run["count"])
-        if not check_count(counts.total()):
+            if (run := node.get("lods", {}).get(str(level))) and check_count(run["count"]):
+                start = check_count(run.get("offset", 0))
+                runs[index["filenames"][run["file"]]].append(slice(start, start + run["count"]))
+        if not check_count(sum(run.stop - run.start for each in runs.values() for run in each)):
             raise ValueError(
                 f"it is the index of a streamed SOG, and places no Gaussians at level {level}. "
                 f"They are in its chunk folders, each of which opens by its {META}"
             )
-        parts = []
-        for chunk, count in sorted((+counts).items()):
-            parts.append(read_sog(read, chunk))
-            if len(parts[-1]) != count:
-                raise ValueError(f"it lists {count:,} Gaussians in {chunk}, not {len(parts[-1]):,}")
+        parts = [_read_runs(read, chunk, runs[chunk]) for chunk in sorted(runs)]
         if index.get("environment"):
             parts.append(read_sog(read, index["environment"]))
         return described(joined(parts), comments_in(index))
+
+
+def _read_runs(read: Neighbours, chunk: str, runs: list[slice]) -> Gaussians:
+    scene = read_sog(read, chunk)
+    if (end := max(run.stop for run in runs)) > len(scene):
+        raise ValueError(f"it lists {end:,} Gaussians in {chunk}, which has {len(scene):,}")
+    wanted = torch.zeros(len(scene), dtype=torch.bool)
+    for run in runs:
+        wanted[run] = True
+    return scene if wanted.all() else scene[wanted]
 
 
 def streamed_sog_files(levels: Sequence[Gaussians]) -> dict[str, bytes]:
@@ -97,7 +109,9 @@ class _Tree:
         self._points = np.concatenate(
             [level.means.numpy()[order] for level, order in zip(levels, self._orders, strict=True)]
         )
-        self.root = self._node(np.arange(len(self._points)))
+        far = remoteness(self._points) > _FAR
+        parts = [self._node(np.flatnonzero(part)) for part in (~far, far) if part.any()]
+        self.root = parts[0] if len(parts) == 1 else _parent(parts)
 
     def _node(self, members: np.ndarray) -> dict[str, Any]:
         if len(members) <= _LEAF:
@@ -106,9 +120,7 @@ class _Tree:
             self._points[members[:: len(members) // 1024 + 1]], (0.1, 0.9), axis=0
         )
         order = self._points[members, (high - low).argmax()].argpartition(len(members) // 2)
-        children = [self._node(half) for half in np.split(members[order], [len(members) // 2])]
-        corners = [corner for child in children for corner in child["bound"].values()]
-        return {"bound": _bound(np.array(corners)), "children": children}
+        return _parent([self._node(half) for half in np.split(members[order], [len(members) // 2])])
 
     def _leaf(self, members: np.ndarray) -> dict[str, Any]:
         lods, corners = {}, []
@@ -130,6 +142,11 @@ class _Tree:
             own, offset = [len(self.chunks) - 1], 0
         self.chunks[own[-1]][2].append(rows)
         return {"file": own[-1], "offset": offset, "count": len(rows)}
+
+
+def _parent(children: list[dict[str, Any]]) -> dict[str, Any]:
+    corners = [corner for child in children for corner in child["bound"].values()]
+    return {"bound": _bound(np.array(corners)), "children": children}
 
 
 def _bound(points: np.ndarray) -> dict[str, list[float]]:

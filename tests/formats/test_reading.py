@@ -18,6 +18,7 @@ from plyfile import PlyData, PlyElement
 
 from aa_gaussians import Camera, Gaussians, Method, formats, render
 from aa_gaussians.formats import SplatFileError, SplatFileWarning
+from aa_gaussians.formats.ply import read_vertices
 
 COUNT = 20
 
@@ -322,6 +323,20 @@ def test_2dgs_files_give_flat_gaussians(load):
         assert ((thickness > 0) & (thickness < 0.01)).all() and scene.method == Method("classic")
 
 
+@pytest.mark.parametrize("text", [False, True])
+def test_the_vertices_of_a_mesh_are_read_without_its_faces(tmp_path, text):
+    values = {axis: columns()[axis] for axis in "xyz"}
+    header = FACES.replace(b"face 0", b"face 7")
+    (tmp_path / "a.ply").write_bytes(ply(values, text=text).replace(b"end_header", header))
+    np.testing.assert_array_equal(read_vertices(tmp_path / "a.ply")["z"], values["z"])
+
+
+def test_one_scale_gives_spheres(load):
+    values = {k: v for k, v in columns().items() if k not in ("scale_1", "scale_2")}
+    expected = np.exp(values["scale_0"])[:, None].repeat(3, axis=1)
+    np.testing.assert_allclose(load(ply(values)).scales, expected, rtol=1e-6)
+
+
 def test_opacities_over_one_are_counted(load):
     values = columns() | {"opacity_linear": np.linspace(0.01, 1.15, COUNT, dtype="f4")}
     with pytest.warns(SplatFileWarning, match="opacities of 3 "):
@@ -382,6 +397,19 @@ def test_streamed_sog_by_level_as_index_folder_and_archive(load, tmp_path):
     assert len(formats.load(tmp_path, level=1)) == 1 + 4
     with pytest.raises(SplatFileError, match="levels 0 to 1"):
         formats.load(tmp_path, level=2)
+
+
+def test_a_streamed_sog_gives_only_the_rows_that_its_level_lists(load):
+    def listing(offset, count):
+        return zipped(
+            streamed_files(
+                environment=None, tree={"lods": {"0": dict(file=0, offset=offset, count=count)}}
+            )
+        )
+
+    assert len(load(listing(1, 2))) == 2
+    with pytest.raises(SplatFileError, match=r"lists 4 Gaussians in a/meta\.json, which has 3"):
+        load(listing(2, 2))
 
 
 def test_gltf_as_binary_embedded_and_with_its_buffer_beside_it(load, tmp_path):
@@ -470,6 +498,7 @@ BAD = {
     "cut SOG": (zipped(sog_files())[:-30], "truncated"),
     "cut image": (zipped(sog_files() | {"sh0.webp": b"RIFF"}), "sh0.webp is truncated"),
     "points": (ply({k: np.zeros(3, "f4") for k in "xyz"}), "point cloud.*opacity"),
+    "anchors": (ply({k: v for k, v in columns().items() if k[0] != "f"}), "its own program.*f_dc"),
     "billion": (ply(columns()).replace(b"vertex 20", b"vertex 1000000000"), "1,000,000,000"),
     "many in text": (ply(columns(), text=True).replace(b"x 20", b"x 90000000"), "90,000,000"),
     "billion SPZ": (spz(count=10**9), "1,000,000,000"),

@@ -206,6 +206,33 @@ def test_only_a_ply_takes_sampling_rates(tmp_path, name):
         save(replace(random_scene(), sampling_rates=torch.ones(50)), tmp_path / name)
 
 
+def with_sky(scene):
+    """One Gaussian in a hundred is moved far out, all around the scene."""
+    scene.means[::100] *= 300 / scene.means[::100].norm(dim=1, keepdim=True)
+    return scene
+
+
+def test_the_sky_does_not_blur_the_near_positions_of_a_compressed_ply(tmp_path):
+    scene = with_sky(random_scene(10_000, 0))
+    save(scene, tmp_path / "a.compressed.ply")
+    errors = KDTree(load(tmp_path / "a.compressed.ply").means).query(scene.means)[0]
+    blurred = (errors > 2e-3) & (scene.means.norm(dim=1) < 1).numpy()
+    assert blurred.sum() < 256 and scene.opacities[blurred].max() < 0.03  # they fill its chunk
+
+
+def test_the_sky_does_not_stretch_the_boxes_of_a_streamed_sog(tmp_path, monkeypatch):
+    monkeypatch.setattr(streamed_sog, "_LEAF", 500)
+    save(with_sky(random_scene(2000, 0)), tmp_path / "lod-meta.json")
+    near, far = json.loads((tmp_path / "lod-meta.json").read_text())["tree"]["children"]
+    assert np.abs(list(near["bound"].values())).max() < 2 and far["lods"]["0"]["count"] == 20
+
+
+@pytest.mark.parametrize("name", ["a.ply", "a.compressed.ply", "a.spz"])
+def test_an_empty_scene_is_written_where_the_format_allows_it(tmp_path, name):
+    save(random_scene(0), tmp_path / name)
+    assert len(load(tmp_path / name)) == 0
+
+
 def test_zero_sh_does_not_tint_a_compressed_ply(tmp_path):
     scene = random_scene(1000)
     scene.sh[:, 1:] = 0
