@@ -14,6 +14,7 @@ from PIL import Image, ImageCms
 
 _HEIF_SUFFIXES = (".heic", ".heif", ".hif")
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".avif", *_HEIF_SUFFIXES)
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".avi", ".webm", ".mts", ".3gp")
 
 _MOST_PIXELS = 1 << 28
 _pillows_limit = threading.Lock()

@@ -10,7 +10,7 @@ from typing import Any
 from aa_gaussians.captures import colmap
 from aa_gaussians.captures.capture import Capture, EvalSplit
 from aa_gaussians.captures.finder import Finder
-from aa_gaussians.captures.image_files import SUFFIXES, CaptureError
+from aa_gaussians.captures.image_files import SUFFIXES, VIDEO_SUFFIXES, CaptureError
 from aa_gaussians.captures.listing import Listing, Note
 from aa_gaussians.captures.options import Kind, ReadOptions
 from aa_gaussians.captures.point_clouds import read_ply_points
@@ -18,7 +18,6 @@ from aa_gaussians.captures.stored import StoredCapture
 from aa_gaussians.captures.transforms import list_blender, list_transforms
 from aa_gaussians.protocol import OURS, Protocol
 
-_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".avi", ".webm", ".mts", ".3gp")
 
 
 def read_capture(
@@ -78,7 +77,7 @@ def kind_of(path: Path, options: ReadOptions) -> Kind:
     out = shlex.quote(f"{path.absolute().stem}-capture")
     remedy = f"Run `aa-gaussians prepare {shlex.quote(str(path))} {out}`, then use --data {out}"
     if not path.is_dir():
-        if path.suffix.lower() in _VIDEO_SUFFIXES:
+        if path.suffix.lower() in VIDEO_SUFFIXES:
             raise CaptureError(f"{path} is a video, and training needs camera poses. {remedy}")
         if path.suffix.lower() != ".json":
             raise CaptureError(f"{path} is not a capture: give its folder, or its transforms.json")

@@ -1,0 +1,127 @@
+"""COLMAP's database of the stills' features, and of the matches between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import cv2
+import numpy as np
+import pycolmap
+
+from aa_gaussians.prepare.pairs import Pair, likeness_of
+from aa_gaussians.prepare.progress import stage
+from aa_gaussians.prepare.stills import Still
+
+_WORKING_SIDE = 1600
+"""Features are found at up to this size. SIFT doubles an image of about half of it or less."""
+_DOUBLED_UP_TO = 1024
+_MOST_FEATURES = 4096
+_PEAK_THRESHOLD = 0.004
+"""Lower than COLMAP's, so that plain walls and floors get features too."""
+_FLAT_PIXELS, _FLAT_SHARE = 1.5e-3, 0.95
+"""A pair is flat if one homography puts this share of its matches within this of the size."""
+_PAIRS_TO_JUDGE = 200
+_PHOTOS_FOR_A_FULL_LENS = 40
+
+T = TypeVar("T")
+
+
+class Features:
+    def __init__(self, scratch: Path, images: Path, stills: list[Still], threads: int) -> None:
+        self.database, self.images, self.stills = scratch / "features.db", images, stills
+        self.threads, self.tried = threads, set[Pair]()
+        self.ids: list[int] = []  # each still's in the database
+        self._pair_list = scratch / "pairs.txt"
+
+    def extract(self, fisheye: bool) -> None:
+        pycolmap.Database.open(self.database).close()
+        cameras: dict[object, list[Still]] = {}
+        for still in self.stills:
+            cameras.setdefault((still.size, still.optics), []).append(still)
+        with stage("Finding features", len(self.stills)) as advance:
+            for stills in cameras.values():
+                names, single = [still.name for still in stills], pycolmap.CameraMode.SINGLE
+                reader = _reader(fisheye, len(stills), stills[0].size)
+                pycolmap.import_images(self.database, self.images, single, names, reader)
+                options = self._extraction(max(stills[0].size))
+                for some in _batches(names, 4 * self.threads):
+                    pycolmap.extract_features(
+                        self.database,
+                        self.images,
+                        some,
+                        single,
+                        reader,
+                        options,
+                        pycolmap.Device.cpu,
+                    )
+                    advance(len(some))
+        with pycolmap.Database.open(self.database) as database:
+            ids = {image.name: image.image_id for image in database.read_all_images()}
+        self.stills = [still for still in self.stills if still.name in ids]
+        self.ids = [ids[still.name] for still in self.stills]
+
+    def _extraction(self, side: int) -> pycolmap.FeatureExtractionOptions:
+        options = pycolmap.FeatureExtractionOptions()
+        options.max_image_size, options.num_threads = _WORKING_SIDE, self.threads
+        options.sift.first_octave = -1 if side <= _DOUBLED_UP_TO else 0
+        options.sift.max_num_features, options.sift.peak_threshold = _MOST_FEATURES, _PEAK_THRESHOLD
+        return options
+
+    @cached_property
+    def likeness(self) -> np.ndarray:
+        with pycolmap.Database.open(self.database) as database:
+            return likeness_of(
+                lambda n: np.array(database.read_descriptors(self.ids[n]).data).reshape(-1, 128),
+                len(self.ids),
+            )
+
+    def match(self, pairs: set[Pair], title: str) -> None:
+        new = sorted(pairs - self.tried)
+        self.tried |= pairs
+        matching = pycolmap.FeatureMatchingOptions(num_threads=self.threads)
+        listed = pycolmap.ImportedPairingOptions(match_list_path=self._pair_list)
+        checking = pycolmap.TwoViewGeometryOptions()
+        checking.ransac.random_seed = 0
+        with stage(title, len(new)) as advance:
+            for some in _batches(new, 64 * self.threads):
+                lines = (f"{self.stills[a].name} {self.stills[b].name}\n" for a, b in some)
+                self._pair_list.write_text("".join(lines), encoding="utf-8")
+                pycolmap.match_image_pairs(
+                    self.database, matching, listed, checking, pycolmap.Device.cpu
+                )
+                advance(len(some))
+
+    def share_with_parallax(self) -> float | None:
+        """Of the pairs that match, the share that show depth. None if no pair matches."""
+        flat = []
+        with pycolmap.Database.open(self.database) as database:
+            pairs = sorted(self.tried)
+            for a, b in pairs[:: max(1, len(pairs) // _PAIRS_TO_JUDGE)]:
+                first, second = self.ids[a], self.ids[b]
+                if not database.exists_two_view_geometry(first, second):
+                    continue
+                matches = database.read_two_view_geometry(first, second).inlier_matches
+                if len(matches) >= 30:
+                    here = database.read_keypoints(first)[matches[:, 0], :2]
+                    there = database.read_keypoints(second)[matches[:, 1], :2]
+                    reach = max(1.5, _FLAT_PIXELS * max(self.stills[b].size))
+                    fits = cv2.findHomography(here, there, cv2.USAC_FAST, reach)[1]
+                    flat.append(fits is not None and fits.mean() >= _FLAT_SHARE)
+        return 1 - float(np.mean(flat)) if flat else None
+
+
+def _reader(fisheye: bool, photos: int, size: tuple[int, int]) -> pycolmap.ImageReaderOptions:
+    """The lens to fit. Few photos cannot pin down many terms."""
+    if fisheye:  # a first guess of 150 degrees across
+        focal, (width, height) = max(size) / 2.6, size
+        guess = f"{focal},{focal},{width / 2},{height / 2},0,0,0,0"
+        return pycolmap.ImageReaderOptions(camera_model="OPENCV_FISHEYE", camera_params=guess)
+    model = "OPENCV" if photos >= _PHOTOS_FOR_A_FULL_LENS else "SIMPLE_RADIAL"
+    return pycolmap.ImageReaderOptions(camera_model=model)
+
+
+def _batches(things: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (things[start : start + size] for start in range(0, len(things), size))
