@@ -32,6 +32,28 @@ def demo(output_dir: Path = Path("aa-gaussians-demo"), steps: int = 2000, size: 
     run_demo(output_dir, steps, size)
 
 
+def prepare(
+    source: Annotated[Path, tyro.conf.arg(metavar="VIDEO_OR_FOLDER")],
+    output: Annotated[Path, tyro.conf.arg(metavar="OUT")],
+    /,
+    frames: int | None = None,
+    fisheye: bool = False,
+    threads: int | None = None,
+) -> None:
+    """Find the camera poses of a video or a folder of photos, and write a capture to train on.
+
+    Args:
+        source: A video, or a folder of photos.
+        output: A new or empty folder, which ns-train then takes as --data.
+        frames: The most frames to take from a video. Default: up to 300, by the camera's movement.
+        fisheye: The lens is a fisheye, as an action camera's is.
+        threads: Default: one for each core.
+    """
+    from aa_gaussians.prepare.command import prepare as run
+
+    run(source, output, frames, fisheye, threads)
+
+
 def check() -> None:
     """Compare every back end with the reference, and print versions and a verdict."""
     from aa_gaussians.check import check as run_checks
@@ -139,7 +161,7 @@ def main(args: Sequence[str] | None = None) -> None:
             # A warning is for the user, who has no use for its place in the source.
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             tyro.extras.subcommand_cli_from_dict(
-                {"demo": demo, "check": check, "view": view, "export": export},
+                {"prepare": prepare, "demo": demo, "check": check, "view": view, "export": export},
                 prog="aa-gaussians",
                 description="What the ns-* commands cannot do for anti-aliased Gaussian splatting.",
                 args=args,
