@@ -79,9 +79,12 @@ class Features:
             )
 
     def match(self, pairs: set[Pair], title: str) -> None:
-        new = sorted(pairs - self.tried)
+        # COLMAP indexes a pair's second photo, anew in each batch, at the cost of several matches.
+        # A check in the other direction would index both, and RANSAC rejects what it would.
+        new = sorted(pairs - self.tried, key=lambda pair: pair[::-1])
         self.tried |= pairs
         matching = pycolmap.FeatureMatchingOptions(num_threads=self.threads)
+        matching.sift.cross_check = False
         listed = pycolmap.ImportedPairingOptions(match_list_path=self._pair_list)
         checking = pycolmap.TwoViewGeometryOptions()
         checking.ransac.random_seed = 0

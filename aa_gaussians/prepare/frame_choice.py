@@ -20,7 +20,7 @@ _TRACKING_SIDE = 240
 
 class Measure(NamedTuple):
     sharpness: float
-    movement: float  # since the frame before, as a share of the longer side
+    movement: float  # since the last frame that moved, as a share of the longer side
 
 
 class Meter:
@@ -33,14 +33,16 @@ class Meter:
         sharpness = float(cv2.meanStdDev(cv2.Laplacian(grey, cv2.CV_16S))[1].item() ** 2)
         ratio = _TRACKING_SIDE / max(grey.shape)
         small = cv2.resize(grey, None, fx=ratio, fy=ratio, interpolation=cv2.INTER_AREA)
-        previous, self._previous = self._previous, small
-        return Measure(sharpness, 0.0 if previous is None else _movement(previous, small))
+        movement = None if self._previous is None else _movement(self._previous, small)
+        if movement is None or movement > _STILL:  # else let a slow movement add up
+            self._previous = small
+        return Measure(sharpness, movement or 0.0)
 
 
-def _movement(before: np.ndarray, after: np.ndarray) -> float:
+def _movement(before: np.ndarray, after: np.ndarray) -> float | None:
     corners = cv2.goodFeaturesToTrack(before, 60, 0.01, 8)
     if corners is None or before.shape != after.shape:
-        return 0.0
+        return None
     moved, found, _ = cv2.calcOpticalFlowPyrLK(before, after, corners, corners.copy())
     if not found.any():
         return _JUMP

@@ -73,6 +73,10 @@ def _polish(model: pycolmap.Reconstruction, threads: int) -> None:
     options.ceres.loss_function_scale = 0.5  # pixels
     solver = options.ceres.solver_options
     solver.num_threads, solver.function_tolerance, solver.max_num_iterations = threads, 1e-5, 50
-    with stage("Refining", 1):
-        pycolmap.bundle_adjustment(model, options)
+    config = pycolmap.BundleAdjustmentConfig()
+    for key in model.reg_image_ids():
+        config.add_image(key)
+    config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
+    with stage("Refining", 1):  # `pycolmap.bundle_adjustment` would turn COLMAP's log back on
+        pycolmap.create_default_bundle_adjuster(options, config, model).solve()
     model.update_point_3d_errors()

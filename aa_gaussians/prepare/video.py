@@ -75,7 +75,7 @@ def upright_srgb(frame: av.VideoFrame, scaler: VideoReformatter, pixel_aspect: f
 def _opened(video: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         # As a file object, since FFmpeg would take a name with a colon in it for an address.
-        with video.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+        with video.open("rb") as file, av.open(file, "r") as container:
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream):
                 raise CaptureError(f"{video} has no picture")
