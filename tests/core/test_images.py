@@ -166,7 +166,8 @@ def test_aaa_sorts_heavily_overlapping_needles(main_device, shape, opacity):
     by_centres = render(
         scene.to(main_device), camera, Method("aaa", sort_per_pixel=False), BACKGROUND
     )
-    assert psnr(by_centres.rgb, expected.rgb) < LEAST_PSNR["aaa"]
+    # The order matters less among faint Gaussians, but a wrong one must still fail.
+    assert psnr(by_centres.rgb, expected.rgb) < (35 if opacity == 1 else LEAST_PSNR["aaa"])
 
 
 @pytest.mark.parametrize("corner", [(600, 130), (620, 560), (780, 320)])

@@ -51,7 +51,8 @@ def test_auto_recovers_the_full_size_image_averaged_down(level):
     scene, small = trained_through([facing(5)]), facing(5).scaled(1 / level)
     limit = averaged(render(scene, facing(5)).rgb, level)
     assert psnr(render(scene, small, subpixels="auto").rgb, limit) > 70
-    assert psnr(render(scene, small).rgb, limit) < 60
+    # At half size, the 2D filter alone is nearly right: 55 dB.
+    assert psnr(render(scene, small).rgb, limit) < (60 if level == 2 else 45)
 
 
 def test_auto_subdivides_only_where_it_is_needed(main_device):

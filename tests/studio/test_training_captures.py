@@ -176,7 +176,7 @@ def test_pose_optimisation_wins_back_most_of_what_bad_poses_lose(plain, tmp_path
     bad = true_psnr(train(data, tmp_path / "bad", steps=600))
     refined = train(data, tmp_path / "refined", steps=600, model__camera_optimizer__mode="SO3xR3")
     assert exact - bad > 2
-    assert true_psnr(refined) - bad > 0.6 * (exact - bad)
+    assert true_psnr(refined) - bad > 0.7 * (exact - bad)
 
 
 def test_the_bilateral_grid_absorbs_changes_of_exposure(tmp_path):
