@@ -71,9 +71,12 @@ class GaussianPipeline(VanillaPipeline):
         )
         if start:
             self.datamanager.follow(StoredCapture.of(start.state))
+            views = len(start.state["cameras"]["sizes"])
+        else:  # only training may need the dataset
+            views = len(self.datamanager.train_views) if test_mode == "val" else 0
         self._model = config.model.setup(
             scene_box=SceneBox(torch.tensor([[-1.0] * 3, [1.0] * 3])),
-            num_train_data=0,
+            num_train_data=views,
             device=device,
             protocol=self.protocol,
         ).to(device)
@@ -89,6 +92,7 @@ class GaussianPipeline(VanillaPipeline):
         if self._start is None:
             self.datamanager.follow(StoredCapture.of(state))
         self.model.show(stored.scene().to(self.device), state["background"])
+        self.model.step = stored.step
         if "poses" in state:
             self.model.show_poses(state["poses"]["table"])
         load_own_parameters(self.model, state.get("subclass"))

@@ -14,6 +14,7 @@ from nerfstudio.engine.optimizers import Optimizers
 from torch import Tensor
 
 from aa_gaussians.runs.errors import CheckpointError
+from aa_gaussians.studio.losses import TrainableModel
 from aa_gaussians.training.distributed import Ranks
 
 _NOT_OWN = ("camera_optimizer.", "device_indicator_param")
@@ -24,7 +25,7 @@ class Additions:
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        model: TrainableModel,
         optimizers: Optimizers,
         callbacks: list[TrainingCallback],
         ranks: Ranks,
@@ -35,6 +36,7 @@ class Additions:
     @contextmanager
     def around(self, step: int) -> Iterator[None]:
         """The step within leaves gradients on the subclass's parameters."""
+        self._model.step = step
         self.call(TrainingCallbackLocation.BEFORE_TRAIN_ITERATION, step)
         self._optimizers.zero_grad_all()
         yield
