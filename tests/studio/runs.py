@@ -117,20 +117,25 @@ def _unseen_views():
     return [(camera, trace(camera)) for camera in orbit(3, 48, phase=0.5)]
 
 
+def in_run(camera, trained, scale=1.0, offset=(0, 0, 0)):
+    """A camera of the ray tracer's, in the coordinates that a run was trained in."""
+    rotation, shift = trained.transform[:, :3], trained.transform[:, 3]
+    position = camera.position.double() * scale + torch.tensor(offset, dtype=torch.float64)
+    viewmat = torch.eye(4, dtype=torch.float64)
+    viewmat[:3, :3] = camera.viewmat[:3, :3].double() @ rotation.T
+    viewmat[:3, 3] = -viewmat[:3, :3] @ (trained.scale * (rotation @ position + shift))
+    return Camera(viewmat.float(), camera.K, camera.width, camera.height)
+
+
 def true_psnr(run, scale=1.0, offset=(0, 0, 0), grey=False):
     """Against the ray tracer from new places, given in the dataset's own coordinates.
 
     So it is high only if the poses, lenses, images and the saved transform are all right.
     """
     trained = checkpoint.load_run(run)
-    rotation, shift = trained.transform[:, :3], trained.transform[:, 3]
     scores = []
     for camera, rgba in _unseen_views():
-        position = camera.position.double() * scale + torch.tensor(offset, dtype=torch.float64)
-        viewmat = torch.eye(4, dtype=torch.float64)
-        viewmat[:3, :3] = camera.viewmat[:3, :3].double() @ rotation.T
-        viewmat[:3, 3] = -viewmat[:3, :3] @ (trained.scale * (rotation @ position + shift))
-        moved = Camera(viewmat.float(), camera.K, camera.width, camera.height)
+        moved = in_run(camera, trained, scale, offset)
         image = render(trained.scene, moved, background=trained.background, subpixels="auto").rgb
         colour, alpha = rgba[..., :3], rgba[..., 3:]
         if grey:
