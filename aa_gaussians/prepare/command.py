@@ -13,6 +13,7 @@ import pycolmap
 
 from aa_gaussians.captures.image_files import SUFFIXES, CaptureError
 from aa_gaussians.prepare.features import Features
+from aa_gaussians.prepare.levelling import level
 from aa_gaussians.prepare.poses import match_likely_pairs, reconstruct
 from aa_gaussians.prepare.stills import Still, gather_photos, photos_in
 from aa_gaussians.prepare.video import extract_frames
@@ -64,15 +65,13 @@ def prepare(
         features.extract(fisheye)
         match_likely_pairs(features, is_video=photos is None)
         models = _posed(source, features, thing)
-
-        from aa_gaussians.prepare.levelling import level  # only now, as it imports torch
-
         level(models[0])
         (scratch / "sparse/0").mkdir(parents=True)
         models[0].write(scratch / "sparse/0")
         output.mkdir(exist_ok=True)
-        for part in ("images", "sparse"):
-            (scratch / part).rename(output / part)
+        for part in ("images", "masks", "sparse"):
+            if (scratch / part).exists():
+                (scratch / part).rename(output / part)
     _report(models, stills, thing, output)
 
 

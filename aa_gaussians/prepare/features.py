@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ import pycolmap
 
 from aa_gaussians.prepare.pairs import Pair, likeness_of
 from aa_gaussians.prepare.progress import stage
-from aa_gaussians.prepare.stills import Still
+from aa_gaussians.prepare.stills import Still, mask_path
 
 _WORKING_SIDE = 1600
 """Features are found at up to this size. SIFT doubles an image of about half of it or less."""
@@ -47,21 +48,21 @@ class Features:
                 reader = _reader(fisheye, len(stills), stills[0].size)
                 pycolmap.import_images(self.database, self.images, single, names, reader)
                 options = self._extraction(max(stills[0].size))
-                for some in _batches(names, 4 * self.threads):
-                    pycolmap.extract_features(
-                        self.database,
-                        self.images,
-                        some,
-                        single,
-                        reader,
-                        options,
-                        pycolmap.Device.cpu,
-                    )
-                    advance(len(some))
+                for masks, group in groupby(sorted(names, key=self._masks_of), self._masks_of):
+                    reader.mask_path = masks
+                    for some in _batches(list(group), 4 * self.threads):
+                        arguments = some, single, reader, options, pycolmap.Device.cpu
+                        pycolmap.extract_features(self.database, self.images, *arguments)
+                        advance(len(some))
         with pycolmap.Database.open(self.database) as database:
             ids = {image.name: image.image_id for image in database.read_all_images()}
         self.stills = [still for still in self.stills if still.name in ids]
         self.ids = [ids[still.name] for still in self.stills]
+
+    def _masks_of(self, name: str) -> str:
+        """The folder of masks, if this still has one. Given a folder, COLMAP skips any without."""
+        mask = mask_path(self.images, name)
+        return str(mask.parent) if mask.exists() else ""
 
     def _extraction(self, side: int) -> pycolmap.FeatureExtractionOptions:
         options = pycolmap.FeatureExtractionOptions()

@@ -13,17 +13,26 @@ from PIL import ExifTags, Image, ImageOps
 
 from aa_gaussians.captures import image_files
 from aa_gaussians.captures.image_files import SUFFIXES, VIDEO_SUFFIXES, CaptureError, opened
+from aa_gaussians.captures.listing import counted
+from aa_gaussians.prepare.masks import masked_among, save_mask
 from aa_gaussians.prepare.progress import stage
 
 _LONGEST_SIDE = 8192
 """Larger photos are shrunk, as finding features would take gigabytes for each."""
 _COPIED = {"JPEG": (".jpg", ".jpeg"), "MPO": (".jpg", ".jpeg"), "PNG": (".png",)}
+_RAW_SUFFIXES = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")
+_MASK_NAME = re.compile(r"^dynamic_mask_|[._]mask\.png$", re.IGNORECASE)
 
 
 class Still(NamedTuple):
     name: str  # of its file in the capture's images folder
     size: tuple[int, int]
     optics: tuple[object, ...] = ()  # stills of one size that agree in this share a calibration
+
+
+def mask_path(images: Path, name: str) -> Path:
+    """Where COLMAP, and training, look for a still's mask."""
+    return images.with_name("masks") / f"{name}.png"
 
 
 def save_jpeg(image: Image.Image, path: Path, **extras: object) -> None:
@@ -37,6 +46,7 @@ def photos_in(folder: Path) -> list[Path]:
         parts = path.relative_to(folder).parts
         aside = any(part.startswith((".", "__MACOSX")) for part in parts)
         layer = any(part.lower().startswith(("mask", "depth")) for part in parts[:-1])
+        layer = layer or bool(_MASK_NAME.search(path.name))
         return path.suffix.lower() in SUFFIXES and path.is_file() and not (aside or layer)
 
     def natural(path: Path) -> list[str]:
@@ -45,8 +55,12 @@ def photos_in(folder: Path) -> list[Path]:
     for pattern in ("*", "images/**/*", "**/*"):
         if photos := sorted(filter(is_photo, folder.glob(pattern)), key=natural):
             return photos
-    videos = sorted(path for path in folder.iterdir() if path.suffix.lower() in VIDEO_SUFFIXES)
-    hint = f". To use a video, name the file: {videos[0]}" if videos else ""
+    hint = ""
+    for path in sorted(folder.iterdir(), reverse=True):
+        if path.suffix.lower() in VIDEO_SUFFIXES:
+            hint = f". To use a video, name the file: {path}"
+        elif path.suffix.lower() in _RAW_SUFFIXES:
+            hint = f". First convert raw files, such as {path.name}, to JPEG"
     kinds = ", ".join(suffix[1:] for suffix in SUFFIXES)
     raise CaptureError(f"{folder} holds no photos ({kinds}){hint}")
 
@@ -60,12 +74,20 @@ def gather_photos(photos: list[Path], folder: Path, images: Path, threads: int) 
             stem = f"{wanted}_{len(stems)}" if stem == wanted else f"{stem}_"
         stems[stem.casefold()] = stem
 
+    masked = masked_among(photos, folder)
+
+    def bring(photo: Path, stem: str) -> Still:
+        still = _bring(photo, images, stem)
+        if photo in masked:
+            save_mask(masked[photo], mask_path(images, still.name), still.size)
+        return still
+
     stills = []
     with stage("Reading photos", len(photos)) as advance:
         pool = ThreadPoolExecutor(min(threads, 4))
         try:
             pairs = zip(photos, stems.values(), strict=True)
-            for job in [pool.submit(_bring, photo, images, stem) for photo, stem in pairs]:
+            for job in [pool.submit(bring, photo, stem) for photo, stem in pairs]:
                 try:
                     stills.append(job.result())
                 except CaptureError as error:
@@ -73,6 +95,8 @@ def gather_photos(photos: list[Path], folder: Path, images: Path, threads: int) 
                 advance(1)
         finally:
             pool.shutdown(cancel_futures=True)
+    if masked:
+        print(f"Masks: for {counted(len(masked), 'photo')}; what they hide is not matched")
     return stills
 
 

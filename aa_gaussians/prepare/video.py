@@ -73,18 +73,19 @@ def upright_srgb(frame: av.VideoFrame, scaler: VideoReformatter, pixel_aspect: f
 
 @contextmanager
 def _opened(video: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    try:
-        # As a file object, since FFmpeg would take a name with a colon in it for an address.
-        with video.open("rb") as file, av.open(file, "r") as container:
-            stream = container.streams.best("video")
-            if not isinstance(stream, av.VideoStream):
-                raise CaptureError(f"{video} has no picture")
-            yield container, stream
-    except av.FFmpegError as error:
-        raise CaptureError(
-            f"{video} cannot be read as a video ({error.strerror}). It is truncated or damaged, "
-            "or it is another kind of file. If a copy or a download stopped early, make it again"
-        ) from error
+    # As a file object, since FFmpeg would take a name with a colon in it for an address.
+    with video.open("rb") as file:
+        try:
+            with av.open(file, "r") as container:
+                stream = container.streams.best("video")
+                if not isinstance(stream, av.VideoStream):
+                    raise CaptureError(f"{video} has no picture")
+                yield container, stream
+        except (av.FFmpegError, OSError) as error:
+            raise CaptureError(
+                f"{video} cannot be read as a video ({error.strerror}). It is truncated or "
+                "damaged, or it is another kind of file. If a copy stopped early, make it again"
+            ) from error
 
 
 def _count_frames(video: Path) -> int:
