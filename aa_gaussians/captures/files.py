@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -62,7 +64,7 @@ class Files:
                 self.sources[entry] = Sources(image, shrink, *self._mask(entry), self._depth(entry))
         self.missing = sorted({entry.path for entry in entries if entry not in self.sources})
         if not self.sources:
-            first = f", such as {entries[0].path}" if entries else ""
+            first = f", such as {entries[0].path}{self._where_else()}" if entries else ""
             raise CaptureError(
                 f"{listing.title} lists {len(entries)} images and none exists{first}"
             )
@@ -88,6 +90,18 @@ class Files:
             yield Note(f"Depth maps: for {depths:,} of {counted(total, 'photo')}")
         if absent := self._missing_depths:
             yield Note(f"Missing: {counted(len(absent), 'depth map')}, such as {absent[0]}", True)
+
+    def _where_else(self) -> str:
+        """Only a hint, as another folder may hold the photos from before they were undistorted."""
+        base, name = self._listing.folder, self._listing.entries[0].name
+        if self._listing.model is None:
+            return ""
+        above = (parent / "images" for parent in base.parents[:3])
+        for folder in (*sorted(base.glob("*/")), *above):
+            if self._finder.file(folder / name):
+                place = shlex.quote(os.path.relpath(folder, base))
+                return f". To take them from {folder}, use `colmap --images-path {place}`"
+        return ""
 
     def _root_of(self, folder: Path) -> Path:
         """The folder that copies and masks mirror: images/ for images/left/001.png."""

@@ -14,10 +14,10 @@ from aa_gaussians.captures.image_files import SUFFIXES, VIDEO_SUFFIXES, CaptureE
 from aa_gaussians.captures.listing import Listing, Note
 from aa_gaussians.captures.options import Kind, ReadOptions
 from aa_gaussians.captures.point_clouds import read_ply_points
+from aa_gaussians.captures.relocation import relocate
 from aa_gaussians.captures.stored import StoredCapture
 from aa_gaussians.captures.transforms import list_blender, list_transforms
 from aa_gaussians.protocol import OURS, Protocol
-
 
 
 def read_capture(
@@ -63,6 +63,8 @@ def list_dataset(
         file = data / "transforms.json" if data.is_dir() else data
         listing = list_transforms(file, finder, kind == "instant-ngp", assume_swap=format_1)
 
+    if not format_1:
+        relocate(listing, finder)
     if not options.load_3D_points:
         listing.points = lambda: Note("Seed points: none, as load-3D-points is off")
     elif cloud := options.ply_path:
@@ -84,18 +86,22 @@ def kind_of(path: Path, options: ReadOptions) -> Kind:
         if options.kind in ("colmap", "blender"):
             raise CaptureError(f"{path} is a file, and a {options.kind} dataset is a folder")
         return options.kind or "transforms"
-    found: dict[Kind, bool] = {
-        "transforms": (path / "transforms.json").exists(),
-        "blender": (path / "transforms_train.json").exists(),
-        "colmap": bool(colmap.models_in(path, options.colmap_path)),
-    }
-    if any(found.values()) or options.colmap_path:
-        return options.kind or next((kind for kind in found if found[kind]), "colmap")
+    if (found := _kind_in(path)) or options.colmap_path:
+        return options.kind or found or "colmap"
     message = (
         f"{path} holds no transforms.json, no transforms_train.json, and no COLMAP model in "
         f"{', '.join(colmap.MODEL_FOLDERS[:-1])}"
     )
-    files = (*path.glob("*"), *path.glob("images/*"))
-    if any(file.suffix.lower() in SUFFIXES for file in files):
+    if near := next(filter(_kind_in, (path.absolute().parent, *sorted(path.glob("*/")))), None):
+        message += f". There is a capture in {near}"
+    elif any(file.suffix.lower() in SUFFIXES for file in (*path.glob("*"), *path.glob("images/*"))):
         message += f". Its photos need camera poses. {remedy}"
     raise CaptureError(message)
+
+
+def _kind_in(folder: Path) -> Kind | None:
+    if (folder / "transforms.json").exists():
+        return "transforms"
+    if (folder / "transforms_train.json").exists():
+        return "blender"
+    return "colmap" if colmap.models_in(folder) else None

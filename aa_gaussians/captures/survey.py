@@ -29,6 +29,13 @@ def survey(sights: Sights, read_points: Callable[[], Points | Note]) -> Survey:
         found = found.only(np.isfinite(found.positions).all(axis=1))
         if not len(found.positions):
             found = Note(f"Seed points: {found.source} has none", warning=True)
+        elif not any(map(len, sights.seen(found.positions))):
+            found = Note(
+                f"Seed points: no camera faces any in {found.source}, so they are not used. Either "
+                "they are in other coordinates, or the poses are: a transform_matrix is camera to "
+                "world, and its camera looks along -z",
+                warning=True,
+            )
     cloud = found.positions if isinstance(found, Points) else None
     distance = sights.distance(cloud)
     strays = stray_cameras(sights, cloud, distance)
