@@ -1,1 +1,1 @@
-"""Looking at a scene: any lens, the live controls, and the viewer for files."""
+"""Looking at a scene: what both viewers share, the viewer for files, and the fly-through."""

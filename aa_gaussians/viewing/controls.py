@@ -1,4 +1,4 @@
-"""The controls that both viewers share, and the pace at which they draw."""
+"""The controls that both viewers share."""
 
 from __future__ import annotations
 
@@ -6,28 +6,32 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
-from aa_gaussians.camera import Camera, Projection
-from aa_gaussians.method import Method, MethodName
-from aa_gaussians.viewing.frames import Look, Settings
+from aa_gaussians.camera import Projection
+from aa_gaussians.method import TRAITS, Method
+from aa_gaussians.viewing.pictures import Display, Look
 
 if TYPE_CHECKING:
     from viser import GuiApi
 
 
 class Controls:
-    """Adds its inputs to a viser panel, and calls `changed` when one of them changes."""
+    """Adds its inputs to a viser panel, and calls `changed` when one of them changes.
 
-    def __init__(self, gui: GuiApi, start: Look, changed: Callable[[], None]) -> None:
-        self._status = gui.add_markdown("")
-        self._left = _LookInputs(gui, "", start, start.method)
+    If the scene's method is `guessed`, choosing one also sets the 3D filter as its authors do.
+    """
+
+    def __init__(
+        self, gui: GuiApi, start: Look, changed: Callable[[], None], guessed: bool = False
+    ) -> None:
+        self._left = _LookInputs(gui, "", start, start.method, guessed)
         self._zoom_out = gui.add_slider(
             "Zoom out", 1, 16, 1, 1, hint="Draw this many times smaller and enlarge the pixels"
         )
         self._projection = gui.add_dropdown("Projection", get_args(Projection))
         self._compare = gui.add_checkbox("Compare", False, hint="Show two settings side by side")
         self._split = gui.add_slider("Divider", 0.0, 1.0, 0.01, 0.5)
-        baseline = Look(Method("mip" if start.method.name == "classic" else "classic"))
-        self._right = _LookInputs(gui, " (right)", baseline, start.method)
+        baseline = Look(Method("classic" if start.method.traits.antialiased else "mip"))
+        self._right = _LookInputs(gui, " (right)", baseline, start.method, guessed)
         compared = [self._split, *self._right.handles]
 
         def update(_: Any = None) -> None:
@@ -37,13 +41,12 @@ class Controls:
 
         for handle in compared:
             handle.visible = False
-        for handle in [*self._left.handles, self._zoom_out, self._projection, self._compare]:
-            handle.on_update(update)
-        for handle in compared:
+        always = [*self._left.handles, self._zoom_out, self._projection, self._compare]
+        for handle in always + compared:
             handle.on_update(update)
 
-    def settings(self) -> Settings:
-        return Settings(
+    def display(self) -> Display:
+        return Display(
             look=self._left.look(),
             right=self._right.look() if self._compare.value else None,
             split=self._split.value,
@@ -51,17 +54,13 @@ class Controls:
             projection=self._projection.value,
         )
 
-    def report(self, count: int, camera: Camera, seconds: float) -> None:
-        """Show the Gaussian count and the last frame's time."""
-        self._status.content = (
-            f"{count:,} Gaussians  \n{1000 * seconds:.0f} ms for {camera.width} x {camera.height}"
-        )
-
 
 class _LookInputs:
-    def __init__(self, gui: GuiApi, suffix: str, start: Look, trained: Method) -> None:
+    def __init__(
+        self, gui: GuiApi, suffix: str, start: Look, trained: Method, guessed: bool
+    ) -> None:
         self._trained = trained
-        self._method = gui.add_dropdown(f"Method{suffix}", get_args(MethodName), start.method.name)
+        self._method = gui.add_dropdown(f"Method{suffix}", list(TRAITS), start.method.name)
         self._filter_3d = gui.add_checkbox(
             f"3D filter{suffix}",
             start.method.filter_3d,
@@ -74,6 +73,11 @@ class _LookInputs:
             hint="Samples along each side of a pixel, once the camera is still",
         )
         self.handles: list[Any] = [self._method, self._filter_3d, self._subpixels]
+        if guessed:
+            self._method.on_update(self._filter_as_published)
+
+    def _filter_as_published(self, _: object) -> None:
+        self._filter_3d.value = TRAITS[self._method.value].published_filter_3d
 
     def look(self) -> Look:
         name, subpixels = self._method.value, self._subpixels.value
@@ -82,26 +86,3 @@ class _LookInputs:
             replace(method, filter_3d=self._filter_3d.value),
             "auto" if subpixels == "auto" else int(subpixels),
         )
-
-
-class Pace:
-    """How long a frame may take while the camera moves.
-
-    Part of a frame's time is per Gaussian, so shrinking it to meet a fixed frame rate can end in
-    a smudge that is no quicker. The budget therefore stays above the time of a thumbnail.
-    """
-
-    _SHORTEST = 1 / 25
-    _THUMBNAIL = 160 * 120
-
-    def __init__(self) -> None:
-        self.seconds = self._SHORTEST
-        self.pixels = self._THUMBNAIL
-        """How many pixels fit in that time."""
-
-    def record(self, camera: Camera, seconds: float) -> None:
-        """Learn from a frame drawn without sub-pixels."""
-        pixels = camera.width * camera.height
-        wanted = 2 * seconds if pixels <= self._THUMBNAIL else 0.95 * self.seconds
-        self.seconds = max(self._SHORTEST, wanted)
-        self.pixels = max(self._THUMBNAIL // 2, int(pixels * min(2, self.seconds / seconds)))

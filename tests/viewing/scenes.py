@@ -7,6 +7,9 @@ from aa_gaussians.demo.scene import surface_points
 from aa_gaussians.evaluation import scores
 from aa_gaussians.gaussians import SH_C0
 
+FACADE_PLACE = (40.0, -25.0, 60.0)
+"""Where the middle of the `facade` capture is, in its own coordinates."""
+
 
 def psnr(first, second):
     return scores.psnr(first.clamp(0, 1), second.clamp(0, 1))

@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera, Projection
+from aa_gaussians.export.box import Box
 from aa_gaussians.gaussians import SH_C0, Gaussians
 from aa_gaussians.method import Method
 from aa_gaussians.rendering.render import Image
@@ -26,10 +28,15 @@ class Look:
     method: Method
     subpixels: Subpixels = 1
 
+    @staticmethod
+    def of(scene: Gaussians) -> Look:
+        """The scene at its best. A file that names no method is drawn as other viewers draw it."""
+        return Look(scene.method or Method("classic"), "auto")
+
 
 @dataclass(frozen=True)
-class Settings:
-    """How a frame is put together."""
+class Display:
+    """How a picture is put together."""
 
     look: Look
     right: Look | None = None
@@ -38,39 +45,44 @@ class Settings:
     zoom_out: int = 1
     """Draw this many times smaller, then enlarge the pixels."""
     projection: Projection = "pinhole"
-    """Replaces a pinhole camera. A fisheye spans 180 degrees across the longer side."""
+    """Replaces a pinhole camera. A fisheye spans 180 degrees across the longer side, and an
+    equirectangular image is the largest of 2:1 that fits."""
 
-    def hurried(self) -> Settings:
+    def hurried(self) -> Display:
         """The same without sub-pixels, which would cost a small preview as much as a full frame."""
         right = self.right and replace(self.right, subpixels=1)
         return replace(self, look=replace(self.look, subpixels=1), right=right)
 
+    def draw_divider(self, pixels: np.ndarray) -> None:
+        """Mark where the two sides meet in finished pixels [H, W, 3], on light and dark alike."""
+        column = round(self.split * pixels.shape[1])
+        if self.right is not None and 0 < column < pixels.shape[1]:
+            pixels[:, column - 1], pixels[:, column] = 0, 255
+
 
 @dataclass(frozen=True)
-class Frame:
+class Picture:
     """One view of a scene, from which each output is drawn when it is asked for."""
 
     scene: Gaussians
     camera: Camera
-    settings: Settings
+    display: Display
     rays: Tensor | None = None
     """The rays of a distorting lens, which is never zoomed out."""
 
     def image(self, background: Sequence[float] | Tensor) -> Image:
         """Colour, alpha and depth at the camera's size."""
-        settings, camera = self.settings, self._drawn_camera()
+        display, camera = self.display, self._drawn_camera()
         sides = [
             render_through(self.scene, camera, look.method, background, look.subpixels, self.rays)
-            for look in (settings.look, settings.right)
+            for look in (display.look, display.right)
             if look is not None
         ]
         planes = [[self._enlarged(p) for p in (side.rgb, side.alpha, side.depth)] for side in sides]
         if len(sides) == 2:
-            column = round(settings.split * self.camera.width)
+            column = round(display.split * self.camera.width)
             for left, right in zip(*planes, strict=True):
                 left[:, column:] = right[:, column:]
-            if 0 < column < self.camera.width:
-                planes[0][0][:, column] = 0.5
         return Image(*planes[0])
 
     def sampling_rate(self) -> Tensor:
@@ -92,30 +104,33 @@ class Frame:
         return (image.rgb[..., 0] / image.alpha.clamp_min(1e-6)).clamp(0, 1)
 
     def _drawn_camera(self) -> Camera:
-        camera, projection, zoom = self.camera, self.settings.projection, self.settings.zoom_out
+        camera, projection, zoom = self.camera, self.display.projection, self.display.zoom_out
         width, height = camera.width, camera.height
         if camera.projection == "pinhole" and projection != "pinhole":
-            fx, fy = width / 2 / math.pi, height / math.pi
-            if projection == "fisheye":
-                fx = fy = max(width, height) / math.pi
-            K = torch.tensor([[fx, 0, width / 2], [0, fy, height / 2], [0, 0, 1.0]])
+            half_turn = max(width, height) if projection == "fisheye" else min(width / 2, height)
+            focal = half_turn / math.pi
+            K = torch.tensor([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1.0]])
             camera = replace(camera, K=K, projection=projection)
         return replace(camera.scaled(1 / zoom), width=-(-width // zoom), height=-(-height // zoom))
 
     def _enlarged(self, plane: Tensor) -> Tensor:
-        zoom = self.settings.zoom_out
+        zoom = self.display.zoom_out
         if zoom == 1:
             return plane
         plane = plane.repeat_interleave(zoom, dim=0).repeat_interleave(zoom, dim=1)
         return plane[: self.camera.height, : self.camera.width]
 
 
-def inside_box(scene: Gaussians, rotation: Tensor, centre: Tensor, size: Tensor) -> Tensor:
-    """Which Gaussians have their centre in a box whose axes are the columns of `rotation`, [N]."""
-    local = (scene.means - centre.to(scene.means)) @ rotation.to(scene.means)
-    return (local.abs() < size.to(local) / 2).all(dim=1)
+def cropped(scene: Gaussians, box: Box | None) -> Gaussians:
+    """The scene, transparent outside the box, which is quicker than copying what is inside."""
+    if box is None:
+        return scene
+    return replace(scene, opacities=scene.opacities * box.contains(scene.means))
 
 
-def showing(scene: Gaussians, shown: Tensor) -> Gaussians:
-    """The scene with the other Gaussians transparent, which is quicker than copying these."""
-    return replace(scene, opacities=scene.opacities * shown)
+def count_in(scene: Gaussians, box: Box | None) -> int:
+    return len(scene) if box is None else int(box.contains(scene.means).sum())
+
+
+def to_bytes(colours: Tensor) -> np.ndarray:
+    return (colours * 255).add_(0.5).clamp_(0, 255).to(torch.uint8).cpu().numpy()
