@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,29 +60,58 @@ def check() -> None:
     run_checks()
 
 
-def view(file: Path, /, host: str = "127.0.0.1", port: int = 7007) -> None:
-    """Open a splat file in the browser.
+def view(
+    source: Annotated[Path, tyro.conf.arg(metavar="RUN_OR_FILE")],
+    /,
+    host: str = "127.0.0.1",
+    port: int = 7007,
+    method: MethodName | None = None,
+) -> None:
+    """Open a run or a splat file in the browser. The dataset is not needed.
 
     Args:
-        file: A PLY, an SPZ, or a SOG archive or folder.
+        source: A run's folder, its config.yml or a checkpoint; or any splat file.
         host: The address to listen on. Anyone who can reach it can see the scene.
         port: The port to listen on, or the first free one after it.
+        method: How a file that does not name its method was trained.
     """
-    from aa_gaussians.formats import load
-    from aa_gaussians.formats.common import recorded_up
-    from aa_gaussians.native.backend import default_device, describe
+    from aa_gaussians.export.source import Source
 
-    scene, device = load(file), default_device()
+    opened = Source.read(source, method)  # a bad file is refused before viser's slow import
 
-    from aa_gaussians.viewing.app import FileViewer
+    from aa_gaussians.viewing.app import serve
 
-    viewer = FileViewer(scene.to(device), recorded_up(file), host, port)
-    print(f"{len(scene):,} Gaussians on {describe(device)}")
-    print(f"Open http://{host}:{viewer.server.get_port()} (Ctrl-C stops)", flush=True)
-    try:
-        threading.Event().wait()
-    except KeyboardInterrupt:
-        viewer.stop()
+    serve(opened, source.resolve().name.partition(".")[0], host, port)
+
+
+def fly(
+    source: Annotated[Path, tyro.conf.arg(metavar="RUN_OR_FILE")],
+    output: Annotated[Path, tyro.conf.arg(metavar="VIDEO")],
+    /,
+    route: Literal["auto", "orbit", "cameras"] = "auto",
+    seconds: float | None = None,
+    fps: int = 30,
+    size: tuple[int, int] | None = None,
+    up: Triple | None = None,
+    method: MethodName | None = None,
+) -> None:
+    """Render a smooth fly-through video of a run or a splat file. The dataset is not needed.
+
+    Args:
+        source: A run's folder, its config.yml or a checkpoint; or any splat file.
+        output: The video to write: .mp4, .mov or .mkv.
+        route: Around the scene, or along a run's training cameras. auto orbits, unless the
+            cameras have no common subject.
+        seconds: The video's length. By default 4 to 60, by the length of the route.
+        fps: Frames in each second.
+        size: The width and the height. By default 1280 720, or 720 1280 for upright photos.
+        up: The direction that is up, for a file that does not record it.
+        method: How a file that does not name its method was trained.
+    """
+    from aa_gaussians.export.source import Source
+    from aa_gaussians.viewing.flythrough import Flight
+
+    Flight(output, route, seconds, fps, size, up).render(Source.read(source, method))
 
 
 def export(
@@ -161,7 +189,14 @@ def main(args: Sequence[str] | None = None) -> None:
             # A warning is for the user, who has no use for its place in the source.
             warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
             tyro.extras.subcommand_cli_from_dict(
-                {"prepare": prepare, "demo": demo, "check": check, "view": view, "export": export},
+                {
+                    "prepare": prepare,
+                    "demo": demo,
+                    "check": check,
+                    "view": view,
+                    "fly": fly,
+                    "export": export,
+                },
                 prog="aa-gaussians",
                 description="What the ns-* commands cannot do for anti-aliased Gaussian splatting.",
                 args=args,
