@@ -5,12 +5,15 @@ import importlib.util
 import os
 import subprocess
 import sys
+from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
+from emulator.counts import fresh_counts, step_counts
 
-from aa_gaussians import Method, check
-from aa_gaussians.check import awkward_camera, random_scene
+from aa_gaussians import Method, check, render
+from aa_gaussians.check import Result, awkward_camera, random_scene
 from aa_gaussians.native import backend
 from aa_gaussians.training.fitter import Fitter
 from aa_gaussians.training.recipe import Recipe
@@ -24,26 +27,79 @@ def test_the_emulator_notices_faults(emulator, fault, noticed):
 
 
 @pytest.mark.parametrize(("name", "library_calls"), [("mip", 3), ("aaa", 2)])
-def test_a_step_is_seven_kernels_and_waits_once_at_its_end(emulator, name, library_calls):
-    get_counts = ctypes.CDLL(emulator.__file__).emulator_counts
-    get_counts.restype = ctypes.POINTER(ctypes.c_long * 4)
-    counts = get_counts().contents
+def test_a_step_is_eight_kernels_and_waits_once_at_its_end(emulator, name, library_calls):
     camera, target = awkward_camera(), torch.zeros(38, 53, 3)
     waits_so_far = []
     with backend.using(emulator):
         fitter = Fitter(random_scene(50, 0), [camera], Method(name), Recipe.fine_tune(), 100)
         fitter.step(camera, target, (0, 0, 0))
-        counts[:] = [0] * 4
-        with backend.observing(lambda stage: waits_so_far.append(counts[3])):
+        counts = fresh_counts(emulator)
+        with backend.observing(lambda stage: waits_so_far.append(counts.waits)):
             fitter.step(camera, target, (0, 0, 0))
-    assert counts[:] == [7, library_calls, 4, 1]
+    assert (counts.launches, counts.library_calls) == (8, library_calls)
+    assert (counts.copies, counts.waits) == (3, 1)
     assert waits_so_far == [0] * 8
 
 
-def test_a_step_that_outgrows_its_buffers_is_applied_once(emulator, monkeypatch):
-    monkeypatch.setattr("aa_gaussians.native.rasterizer._MOST_IDLE", 0)
-    idle = {(emulator, torch.device("cpu")): []}
-    monkeypatch.setattr("aa_gaussians.native.rasterizer._idle", idle)
+@pytest.fixture
+def _fresh_rasterizers(monkeypatch):
+    """Those in the pool have learned how much room earlier frames took."""
+    monkeypatch.setattr("aa_gaussians.native.rasterizer._idle", defaultdict(list))
+
+
+def among_copies_out_of_view(scene, copies, place):
+    rows = torch.arange(len(scene) * copies)
+    many = scene[rows % len(scene)]
+    many.means[:, 1] += 100.0 * (rows // len(scene) - place)
+    return many
+
+
+@pytest.mark.usefixtures("_fresh_rasterizers")
+@pytest.mark.parametrize("name", ["mip", "aaa"])
+def test_gaussians_out_of_view_are_neither_projected_sorted_nor_updated(emulator, name):
+    one, camera = random_scene(320, 0, size=0.03), awkward_camera()
+    many = among_copies_out_of_view(one, 60, 51)  # the visible ones straddle two chunks
+    with backend.using(emulator):
+        few, more = (step_counts(emulator, scene, camera, name)[1] for scene in (one, many))
+        assert torch.equal(render(one, camera, name).rgb, render(many, camera, name).rgb)
+    assert few.projected_warps == more.projected_warps == 10
+    assert more.sorted_pairs < few.sorted_pairs + len(many) / 10
+
+
+def test_aaa_sorts_few_of_playbots_patches_again(emulator, playbot):
+    counts = fresh_counts(emulator)
+    with backend.using(emulator):
+        image = render(*playbot, "aaa")
+    assert counts.sorted_patches > 15_000
+    assert counts.resorted_patches < 0.05 * counts.sorted_patches
+    assert check.psnr(image.rgb, render(*playbot, "aaa").rgb) > 60
+
+
+def test_aaas_backward_pass_does_not_sort(emulator):
+    tangle = random_scene(300, 14, size=0.2, elongation=0.8)
+    tangle.opacities *= 0.3
+    with backend.using(emulator):
+        forward, step = step_counts(emulator, tangle, awkward_camera(16, 12), "aaa")
+    assert step.launches == forward.launches + 3
+    for sorts in ("sorted_pairs", "queue_sorts", "sorted_patches", "resorted_patches"):
+        assert getattr(step, sorts) == getattr(forward, sorts) > 0
+
+
+@pytest.mark.usefixtures("_fresh_rasterizers")
+def test_a_record_that_outgrows_its_pages_is_made_again(emulator):
+    scene, camera = random_scene(200, 0, size=0.3), awkward_camera(160, 96)
+    scene.opacities *= 0.1
+    counts = fresh_counts(emulator)
+    with backend.using(emulator):
+        first = replace(Result.of(render, scene, camera, Method("aaa")), image=None)
+        assert counts.waits == 3  # short of entries, then of pages, then of neither
+        with_room = Result.of(render, scene, camera, Method("aaa"))
+    assert counts.waits == 4
+    assert max(first.errors(with_room).values()) < 1e-5
+
+
+@pytest.mark.usefixtures("_fresh_rasterizers")
+def test_a_step_that_outgrows_its_buffers_is_applied_once(emulator):
     camera, stages = awkward_camera(64, 48), []
     with backend.using(emulator), backend.observing(stages.append):
         scene = random_scene(300, 0, size=0.3)
@@ -65,7 +121,7 @@ def test_the_cuda_module_loads_without_a_driver():
 
 
 def test_a_gpu_machine_on_the_cpu_is_told_why(monkeypatch):
-    monkeypatch.setattr(backend, "_has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(backend, "has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", None)
     with pytest.warns(UserWarning, match="torch has no CUDA; install"):
         assert backend.default_device().type == "cpu"

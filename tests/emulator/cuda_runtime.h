@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <type_traits>
+#include <utility>
 
 #define __global__
 #define __device__
@@ -36,15 +38,23 @@ void launch(int blocks, int threads, const std::function<void()>& kernel);
 // Fills a fresh array with NaNs, and makes the padding after it a fault under AddressSanitizer.
 void poison_array(void* array, size_t bytes, size_t padded);
 // Waits for the whole warp or block, and returns what each thread offered, then their ballot.
-// `line` tells
-// call sites apart.
+// `line` tells call sites apart.
 const uint32_t* meet_warp(unsigned mask, uint32_t offer, int line);
 bool meet_block(bool offer, int line);
 
 struct Counts {
   long launches, library_calls, copies, waits;
+  long sorted_pairs;
+  long events[6];  // by gpu/launch.cuh's Event
 };
 extern Counts counts;
+
+// Ways to make the kernels wrong on purpose.
+struct Sabotage {
+  long launch_without_a_block;  // by `counts.launches`, from 1
+  bool atomics_overwrite;
+};
+extern Sabotage sabotage;
 
 }  // namespace emulator
 
@@ -71,13 +81,18 @@ T __shfl_xor_sync(unsigned mask, T value, int bits, AAG_SITE) {
   const uint32_t* offers = emulator::meet_warp(mask, same_bits<uint32_t>(value), line);
   return same_bits<T>(offers[(threadIdx.x % 32) ^ bits]);
 }
+template <class T>
+T __shfl_sync(unsigned mask, T value, int from, AAG_SITE) {
+  return same_bits<T>(emulator::meet_warp(mask, same_bits<uint32_t>(value), line)[from % 32]);
+}
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 template <class T>
-void atomicAdd(T* to, T value) {
-  *to += value;
+T atomicAdd(T* to, T value) {
+  const bool overwrites = std::is_floating_point_v<T> && emulator::sabotage.atomics_overwrite;
+  return std::exchange(*to, overwrites ? value : *to + value);
 }
 
 enum cudaError_t { cudaSuccess };

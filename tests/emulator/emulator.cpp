@@ -24,6 +24,7 @@ Index threadIdx, blockIdx, blockDim;
 namespace emulator {
 
 Counts counts;
+Sabotage sabotage;
 
 namespace {
 
@@ -152,7 +153,10 @@ void launch(int blocks, int threads, const std::function<void()>& kernel) {
   }
   ++counts.launches;
   body = &kernel, blockDim.x = threads, partial_mask = false;
-  for (const int block : shuffled(blocks)) blockIdx.x = block, run_block(threads);
+  for (const int block : shuffled(blocks)) {
+    if (block == 0 && counts.launches == sabotage.launch_without_a_block) continue;
+    blockIdx.x = block, run_block(threads);
+  }
 }
 
 void poison_array(void* array, size_t bytes, [[maybe_unused]] size_t padded) {
@@ -177,6 +181,7 @@ bool meet_block(bool offer, int line) {
 // For the tests, through ctypes.
 #define AAG_EXPORT extern "C" __attribute__((visibility("default")))
 AAG_EXPORT emulator::Counts* emulator_counts() { return &emulator::counts; }
+AAG_EXPORT emulator::Sabotage* emulator_sabotage() { return &emulator::sabotage; }
 
 // Whether the emulator notices the fault: 0 a divergent barrier, 1 a missing one, 2 fresh shared
 // memory.

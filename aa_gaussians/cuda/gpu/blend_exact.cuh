@@ -6,14 +6,13 @@
 
 namespace aag {
 
-// The whole warp calls this. Each thread gets visit(gaussian, splat, fragment) for its own
-// fragments, which lowers `transmittance`.
-template <class Method, class Visit>
+// The whole warp calls blend(gaussian), as in `for_each_in_queued_order`.
+template <class Method, class Blend>
 AAG_FN void for_each_in_exact_order(const Frame& frame, const ThreadPixel& pixel,
-                                    const float& transmittance, Visit visit) {
-  constexpr int kPerPass = 12;
+                                    const float& transmittance, Blend blend) {
+  constexpr int kPerPass = 16;
   constexpr uint64_t kNone = UINT64_MAX;
-  const typename Method::Pixel at = Method::pixel(frame.view, pixel.x + 0.5f, pixel.y + 0.5f);
+  const typename Method::Pixel at = pixel.centre<Method>(frame.view);
   const uint2 range = frame.ranges[pixel.tile];
   const Packed<Method>* splats = splats_of<Method>(frame);
   for (uint64_t done = 0; __any_sync(kWholeWarp, done != kNone);) {
@@ -40,10 +39,9 @@ AAG_FN void for_each_in_exact_order(const Frame& frame, const ThreadPixel& pixel
       }
     }
     done = nearest[kPerPass - 1];
-    while (nearest[0] != kNone && transmittance >= kMinTransmittance) {
-      const uint32_t gaussian = uint32_t(nearest[0]);
-      const Packed<Method> packed = splats[gaussian];
-      visit(gaussian, packed.splat, Method::evaluate(packed.splat, at));
+    const auto pending = [&] { return nearest[0] != kNone && transmittance >= kMinTransmittance; };
+    while (__any_sync(kWholeWarp, pending())) {
+      blend(pending() ? uint32_t(nearest[0]) : kNoGaussian);
       // Shifting keeps every index constant, and so the keys in registers.
       AAG_UNROLL for (int i = 0; i < kPerPass; ++i) nearest[i] =
           i + 1 < kPerPass ? nearest[i + 1] : kNone;

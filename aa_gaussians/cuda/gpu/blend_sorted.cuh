@@ -1,22 +1,20 @@
-// Blends each pixel in its own order of depth, forward and backward.
+// Blends each pixel in its own order of depth, and records that order if it will be needed again.
 //
 // The hierarchy: a tile's entries are sorted by their depth in the tile. Each warp culls them to
 // its patch and sorts them again in a queue, by their depth there. Each pixel then sorts its own
-// fragments in a queue of registers.
-//
-// Pixels blend different splats at the same moment, which would cost the backward pass an atomic
-// for every term of every fragment. So a pixel only notes two numbers for each fragment, in a ring
-// of recent splats, and the warp sums a splat's terms together when it leaves the ring.
+// fragments in a queue of registers, which names them by their slots in a ring of recent Gaussians.
 //
 // A patch whose queues prove too short is done again by blend_exact.cuh.
 #pragma once
 
 #include "gpu/blend_exact.cuh"
+#include "gpu/record.cuh"
 
 namespace aag {
 
-constexpr int kPatchQueue = 4 * kWarp, kPixelQueue = 16;
-constexpr int kRing = 64, kRound = 16;  // splats enter and leave the ring kRound at a time
+constexpr int kPatchQueue = 256, kPixelQueue = 40;
+constexpr int kSlotBits = 7, kRing = 1 << kSlotBits;
+constexpr int kRound = kRing / 8;  // Gaussians enter and leave the ring this many at a time
 
 // The warp's queue of (depth, Gaussian), from which it takes the nearest.
 template <class Method>
@@ -29,7 +27,7 @@ class PatchQueue {
 
   // Gives lane i the i-th of the next kRound Gaussians, and returns how many there are.
   AAG_FN int take(uint32_t& gaussian) {
-    // Refilling only when two warps' worth fit halves the number of sorts.
+    // Refilling later would save sorts, and let more Gaussians out before nearer ones are in.
     if (range_.x < range_.y && end_ - begin_ <= kPatchQueue - 2 * kWarp) refill();
     const int count = end_ - begin_ < kRound ? end_ - begin_ : kRound;
     if (lane() < count) gaussian = uint32_t(items_[begin_ + lane()]);
@@ -38,21 +36,14 @@ class PatchQueue {
   }
 
  private:
-  static constexpr int kPerLane = kPatchQueue / kWarp;
-
   AAG_FN void refill() {
-    uint64_t own[kPerLane];
-    const auto read = [&] {
+    end_ -= begin_;
+    for (int i = lane(); i - lane() < end_; i += kWarp) {
+      const uint64_t item = i < end_ ? items_[begin_ + i] : 0;
       __syncwarp();
-      AAG_UNROLL for (int k = 0; k < kPerLane; ++k) {
-        const int i = begin_ + k * kWarp + lane();
-        own[k] = i < end_ ? items_[i] : UINT64_MAX;
-      }
-    };
-    read();
-    __syncwarp();
-    AAG_UNROLL for (int k = 0; k < kPerLane; ++k) items_[k * kWarp + lane()] = own[k];
-    end_ -= begin_, begin_ = 0;
+      if (i < end_) items_[i] = item;
+    }
+    begin_ = 0;
     __syncwarp();
 
     for (; range_.x < range_.y && end_ <= kPatchQueue - kWarp; range_.x += kWarp) {
@@ -66,22 +57,29 @@ class PatchQueue {
         item = uint64_t(as_bits(depth_key<true>(reach, 0))) << 32 | gaussian;
       }
       const unsigned hits = __ballot_sync(kWholeWarp, hit);
-      if (hit) items_[end_ + __popc(hits & ((1u << lane()) - 1))] = item;
+      if (hit) items_[end_ + rank_in(hits)] = item;
       end_ += __popc(hits);
     }
+    __syncwarp();
+    sort();
+  }
 
-    // Items are distinct, so each one's place is the number of smaller ones.
-    read();
-    int places[kPerLane] = {};
-    for (int i = 0; i < end_; ++i) {
-      const uint64_t other = items_[i];
-      AAG_UNROLL for (int k = 0; k < kPerLane; ++k) places[k] += other < own[k];
+  // A bitonic network in which every pair puts its smaller item first, so that places beyond the
+  // end can be left out as if they held the largest.
+  AAG_FN void sort() {
+    tally(Event::kQueueSort);
+    for (int half = 1; half < end_; half *= 2) {
+      for (int bit = half; bit > 0; bit /= 2) {
+        const int flip = bit == half ? 2 * half - 1 : bit;
+        for (int pair = lane(); 2 * pair < end_ + bit; pair += kWarp) {
+          const int low = pair + (pair & -bit), high = low ^ flip;
+          if (high >= end_) continue;
+          const uint64_t a = items_[low], b = items_[high];
+          if (b < a) items_[low] = b, items_[high] = a;
+        }
+        __syncwarp();
+      }
     }
-    __syncwarp();
-    AAG_UNROLL for (int k = 0; k < kPerLane; ++k) {
-      if (own[k] != UINT64_MAX) items_[places[k]] = own[k];
-    }
-    __syncwarp();
   }
 
   const Frame& frame_;
@@ -91,11 +89,14 @@ class PatchQueue {
   int begin_ = 0, end_ = 0;
 };
 
-// A pixel's fragments as keys: the depth, with the splat's slot in the ring for its last bits.
+// A pixel's fragments as keys: the depth, then the Gaussian's slot in the ring.
 // Empty places are zeros at the front, so pushing is a chain of minima and maxima.
 struct PixelQueue {
   uint32_t keys[kPixelQueue] = {};
-  uint64_t waiting = 0;  // a bit for each slot
+
+  AAG_FN static uint32_t key_of(float depth, int slot) {
+    return (short_depth(depth, 32 - kSlotBits) + 1) * kRing + slot;
+  }
 
   // Adds `key`, and returns the nearest if that leaves no room, or else 0.
   AAG_FN uint32_t push(uint32_t key) {
@@ -118,7 +119,7 @@ struct PixelQueue {
 
 // A rough bound on the colour that a pixel gets wrong through fragments that came too late.
 struct Disorder {
-  static constexpr float kTolerated = 0.02f, kNearlyOpaque = 0.02f;
+  static constexpr float kTolerated = 0.01f, kNearlyOpaque = 0.02f;
   uint32_t farthest = 0, farthest_showing = 0;
   float error = 0;
 
@@ -129,133 +130,90 @@ struct Disorder {
   }
 };
 
-// Calls blend(slot, splat, fragment) for each of the pixel's fragments in its order; that lowers
-// `transmittance`. Once every pixel is past a slot, the whole warp calls retire(slot, gaussian).
-// Returns whether the order was good enough in the whole patch.
 template <class Method>
-struct SortedWalk {
-  struct Storage {
-    typename PatchQueue<Method>::Storage queue;
-    Packed<Method> splats[kRing];
-    uint32_t gaussians[kRing];
+struct QueueStorage {
+  typename PatchQueue<Method>::Storage queue;
+  Packed<Method> entering[kRound];
+  uint32_t ring[kRing];
+};
+
+// The whole warp calls blend(gaussian) until each pixel has had its fragments in its own order. A
+// pixel that has none to give at the moment passes kNoGaussian. `blend` lowers `transmittance`, and
+// returns the fragment's alpha. The result is whether the order was good enough in the whole patch.
+template <class Method, class Blend>
+AAG_FN bool for_each_in_queued_order(const Frame& frame, const ThreadPixel& pixel,
+                                     QueueStorage<Method>& storage, const float& transmittance,
+                                     Blend blend) {
+  const typename Method::Pixel at = pixel.centre<Method>(frame.view);
+  PatchQueue<Method> patch(frame, pixel, storage.queue);
+  PixelQueue queue;
+  Disorder disorder;
+  uint64_t waiting = 0;  // a byte for each round in the ring: how many of it are in the queue
+  const auto one_of = [](uint32_t slot) { return uint64_t(1) << slot / kRound * 8; };
+  const auto emit = [&](uint32_t key) {
+    const float in_front = transmittance;
+    const float alpha = blend(key ? storage.ring[key % kRing] : kNoGaussian);
+    if (key) waiting -= one_of(key % kRing), disorder.note(key, alpha, in_front);
   };
 
-  template <class Blend, class Retire>
-  AAG_FN static bool run(const Frame& frame, const ThreadPixel& pixel, Storage& storage,
-                         const float& transmittance, Blend blend, Retire retire) {
-    const typename Method::Pixel at = Method::pixel(frame.view, pixel.x + 0.5f, pixel.y + 0.5f);
-    PatchQueue<Method> patch(frame, pixel, storage.queue);
-    PixelQueue queue;
-    Disorder disorder;
-    const auto emit = [&](uint32_t key) {
-      const int slot = key % kRing;
-      queue.waiting &= ~(uint64_t(1) << slot);
-      const Packed<Method> packed = storage.splats[slot];
-      const auto fragment = Method::evaluate(packed.splat, at);
-      disorder.note(key, fragment.alpha, transmittance);
-      blend(slot, packed.splat, fragment);
-    };
-    uint32_t entered = 0, retired = 0;
-    const auto retire_round = [&] {
-      const uint64_t leaving = ((uint64_t(1) << kRound) - 1) << retired % kRing;
-      while (queue.waiting & leaving) emit(queue.pop());
-      for (const uint32_t end = retired + kRound; retired < end && retired < entered; ++retired) {
-        retire(retired % kRing, storage.gaussians[retired % kRing], at);
-      }
-    };
-
-    for (int count = kRound; count == kRound;) {
-      if (!__any_sync(kWholeWarp, transmittance >= kMinTransmittance)) break;
-      if (entered - retired == kRing) retire_round();
-      uint32_t gaussian;
-      count = patch.take(gaussian);
-      const int first = entered % kRing;
-      __syncwarp();
-      if (lane() < count) {
-        storage.gaussians[first + lane()] = gaussian;
-        storage.splats[first + lane()] = splats_of<Method>(frame)[gaussian];
-      }
-      __syncwarp();
-      entered += count;
-      for (int slot = first; slot < first + count; ++slot) {
-        const Packed<Method> packed = storage.splats[slot];
-        const auto fragment = Method::evaluate(packed.splat, at);
-        if (!(fragment.alpha >= kMinAlpha && pixel.inside)) continue;
-        queue.waiting |= uint64_t(1) << slot;
-        const uint32_t depth = as_bits(Method::order(packed.splat, at, fragment));
-        if (const uint32_t nearest = queue.push(depth / kRing * kRing + slot)) emit(nearest);
-      }
+  uint32_t entered = 0;
+  for (bool more = true; more;) {
+    uint32_t gaussian;
+    const int count = patch.take(gaussian), first = entered % kRing;
+    __syncwarp();
+    if (lane() < count) {
+      storage.ring[first + lane()] = gaussian;
+      storage.entering[lane()] = splats_of<Method>(frame)[gaussian];
     }
-    while (retired < entered) retire_round();
-    return !__any_sync(kWholeWarp, disorder.error > Disorder::kTolerated);
+    __syncwarp();
+    for (int i = 0; i < count; ++i) {
+      const Packed<Method> packed = storage.entering[i];
+      const auto fragment = Method::evaluate(packed.splat, at);
+      uint32_t nearest = 0;
+      if (fragment.alpha >= kMinAlpha && pixel.inside) {
+        waiting += one_of(first);
+        nearest = queue.push(queue.key_of(Method::order(packed.splat, at, fragment), first + i));
+      }
+      emit(nearest);
+    }
+    entered += count;
+    more = count == kRound && __any_sync(kWholeWarp, transmittance >= kMinTransmittance);
+    // The next round takes the oldest one's slots, and at the end all must go.
+    const uint64_t leaving = more ? 0xff * one_of(entered % kRing) : UINT64_MAX;
+    while (__any_sync(kWholeWarp, (waiting & leaving) != 0))
+      emit(waiting & leaving ? queue.pop() : 0);
   }
-};
+  if (entered) tally(Event::kSortedPatch);
+  return !__any_sync(kWholeWarp, disorder.error > Disorder::kTolerated);
+}
 
 // Left to aim at more than two blocks on a multiprocessor, the compiler spills the queue.
 template <class Method>
 __global__ void __launch_bounds__(kTilePixels, 2) blend_sorted(const Frame frame) {
-  __shared__ typename SortedWalk<Method>::Storage storage[kWarpsPerTile];
+  __shared__ QueueStorage<Method> storage[kWarpsPerTile];
   const ThreadPixel pixel(frame);
+  const typename Method::Pixel at = pixel.centre<Method>(frame.view);
+  Recorder recorder(frame, pixel);
   PixelValue value;
   float transmittance = pixel.transmittance();
-  const auto blend = [&](uint32_t, const auto& splat, const auto& fragment) {
-    value.add(pass_through(effective(fragment.alpha), transmittance), splat.colour, fragment.depth);
+  const auto blend = [&](uint32_t gaussian) {
+    float alpha = 0, weight = 0;
+    if (gaussian != kNoGaussian) {
+      const Packed<Method> packed = splats_of<Method>(frame)[gaussian];
+      const auto fragment = Method::evaluate(packed.splat, at);
+      alpha = effective(fragment.alpha), weight = pass_through(alpha, transmittance);
+      value.add(weight, packed.splat.colour, fragment.depth);
+    }
+    recorder.add(weight > 0 ? gaussian : kNoGaussian);
+    return alpha;
   };
-  const bool ordered =
-      SortedWalk<Method>::run(frame, pixel, storage[threadIdx.x / kWarp], transmittance, blend,
-                              [](int, uint32_t, const auto&) {});
-  if (lane() == 0) frame.disordered[pixel.index] = !ordered;
-  if (!ordered) {
-    value = {}, transmittance = pixel.transmittance();
+  if (!for_each_in_queued_order(frame, pixel, storage[threadIdx.x / kWarp], transmittance, blend)) {
+    tally(Event::kResortedPatch);
+    value = {}, transmittance = pixel.transmittance(), recorder.restart();
     for_each_in_exact_order<Method>(frame, pixel, transmittance, blend);
   }
+  recorder.finish();
   store_tile(frame, pixel, value, reinterpret_cast<float (*)[5]>(storage));
-}
-
-// A block is one warp, which needs 21 KB of shared memory.
-template <class Method, bool kFull>
-__global__ void __launch_bounds__(kWarp)
-    blend_sorted_backward(const Frame frame, const Image image, const Image d_image) {
-  __shared__ typename SortedWalk<Method>::Storage storage;
-  __shared__ float2 notes[kRing][kWarp];  // the weight, and the gradient of ln(alpha)
-  const ThreadPixel pixel(frame);
-  const PixelGradient<kFull> gradient(pixel.load(image, frame.view),
-                                      pixel.load(d_image, frame.view), frame.view);
-  Unblending unblending = {pixel.transmittance(), gradient.total};
-  const float& transmittance = unblending.transmittance;
-  const auto unblend = [&](const auto& splat, const auto& fragment) {
-    const FragmentGradient d =
-        unblending.next(fragment.alpha, gradient.worth(splat.colour, fragment.depth));
-    return float2{d.weight, d.log_alpha};
-  };
-  if (frame.disordered[pixel.index]) {
-    return for_each_in_exact_order<Method>(
-        frame, pixel, transmittance,
-        [&](uint32_t gaussian, const auto& splat, const auto& fragment) {
-          const float2 note = unblend(splat, fragment);
-          float terms[kSumCount<Method, kFull>];
-          fragment_terms<Method>(splat, fragment, gradient, {note.x, note.y}, terms);
-          AAG_UNROLL for (int i = 0; i < kSumCount<Method, kFull>; ++i) {
-            atomicAdd(frame.sums + size_t(gaussian) * kMaxSums + i, terms[i]);
-          }
-        });
-  }
-  uint64_t noted = 0;
-  SortedWalk<Method>::run(
-      frame, pixel, storage, transmittance,
-      [&](int slot, const auto& splat, const auto& fragment) {
-        const float2 note = notes[slot][lane()] = unblend(splat, fragment);
-        noted |= uint64_t(note.x > 0) << slot;
-      },
-      [&](int slot, uint32_t gaussian, const auto& at) {
-        const bool mine = noted >> slot & 1;
-        if (!__any_sync(kWholeWarp, mine)) return;
-        noted &= ~(uint64_t(1) << slot);
-        const float2 note = mine ? notes[slot][lane()] : float2{0, 0};
-        const Packed<Method> packed = storage.splats[slot];
-        add_fragment_terms<Method>(frame, gaussian, packed.splat,
-                                   Method::evaluate(packed.splat, at), gradient, {note.x, note.y});
-      });
 }
 
 }  // namespace aag

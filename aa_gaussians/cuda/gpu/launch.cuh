@@ -52,10 +52,29 @@ void launch(Context context, void (*kernel)(Parameters...), int blocks, int thre
 
 template <class T>
 void clear(Context context, T* values, size_t count) {
-  check(cudaMemsetAsync(values, 0, count * sizeof(T), stream_of(context)));
+  if (count) check(cudaMemsetAsync(values, 0, count * sizeof(T), stream_of(context)));
 }
 
 AAG_FN int lane() { return threadIdx.x % kWarp; }
+
+// How many of `lanes` come before this one.
+AAG_FN int rank_in(unsigned lanes) { return __popc(lanes & ((1u << lane()) - 1)); }
+
+// What the emulator counts, once for each warp. A GPU counts nothing.
+enum class Event {
+  kProjectedWarp,
+  kUpdatedWarp,
+  kQueueSort,
+  kSortedPatch,
+  kResortedPatch,
+  kRecordedPage
+};
+
+AAG_FN void tally([[maybe_unused]] Event event) {
+#ifdef AAG_EMULATED
+  emulator::counts.events[int(event)] += lane() == 0;
+#endif
+}
 
 template <class T>
 AAG_FN T warp_sum(T value) {

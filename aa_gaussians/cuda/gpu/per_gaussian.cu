@@ -7,10 +7,14 @@ namespace {
 
 __global__ void __launch_bounds__(kGaussiansPerBlock)
     update_from(const Scene scene, const Fields<float> gradients, const Update update) {
-  __shared__ GaussianBlock::Rows rows;
-  const GaussianBlock block(scene, rows);
-  block.load_sh(gradients);
-  block.update(block.present() ? load_gaussian(gradients, block.index()) : Gaussian{}, update);
+  __shared__ GaussianWarp::Rows rows;
+  const GaussianWarp warp(scene, rows);
+  warp.load_sh(gradients, warp.all());
+  const Gaussian d = warp.present() ? load_gaussian(gradients, warp.index()) : Gaussian{};
+  const bool touched = warp.present() && (any_nonzero(reinterpret_cast<const float*>(&d),
+                                                      GaussianWarp::kShapeFloats) ||
+                                          any_nonzero(warp.sh(), 3 * scene.sh_count));
+  warp.update(d, update, warp.updated(__ballot_sync(kWholeWarp, touched), update));
 }
 
 __global__ void __launch_bounds__(kGaussiansPerBlock)

@@ -9,21 +9,25 @@ constexpr int kTilePixels = kTile * kTile, kWarpsPerTile = kTilePixels / kWarp;
 constexpr int kPatchWidth = 8, kPatchHeight = 4;
 
 struct ThreadPixel {
-  int index, tile, patch_left, patch_top, x, y;
+  int index;  // the patch's, over the whole image
+  int tile, patch_left, patch_top, x, y;
   bool inside;
 
-  // `patch` counts warps over the whole image.
-  AAG_FN ThreadPixel(const Frame& frame, int patch) : index(patch), tile(patch / kWarpsPerTile) {
+  AAG_FN explicit ThreadPixel(const Frame& frame) : tile(blockIdx.x) {
     constexpr int kAcross = kTile / kPatchWidth;
-    patch %= kWarpsPerTile;
+    const int patch = threadIdx.x / kWarp;
+    index = tile * kWarpsPerTile + patch;
     patch_left = tile % frame.tiles_across * kTile + patch % kAcross * kPatchWidth;
     patch_top = tile / frame.tiles_across * kTile + patch / kAcross * kPatchHeight;
     x = patch_left + lane() % kPatchWidth, y = patch_top + lane() / kPatchWidth;
     inside = x < frame.view.width && y < frame.view.height;
   }
-  AAG_FN explicit ThreadPixel(const Frame& frame)
-      : ThreadPixel(frame, blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp) {}
 
+  template <class Method>
+  AAG_FN typename Method::Pixel centre(const View& view) const {
+    return Method::pixel(view, x + 0.5f, y + 0.5f);
+  }
+  AAG_FN size_t place(const View& view) const { return size_t(y) * view.width + x; }
   AAG_FN Rect patch() const { return centres(patch_left, patch_top, kPatchWidth, kPatchHeight); }
   // Threads beyond the image start opaque, so they never keep a warp at work.
   AAG_FN float transmittance() const { return inside ? 1.f : 0.f; }
@@ -31,7 +35,7 @@ struct ThreadPixel {
   AAG_FN PixelValue load(const Image& image, const View& view) const {
     PixelValue value;
     if (!inside) return value;
-    const size_t i = size_t(y) * view.width + x;
+    const size_t i = place(view);
     value.rgb = vec3(image.rgb + 3 * i);
     if (image.alpha) value.alpha = image.alpha[i], value.depth = image.depth[i];
     return value;
@@ -64,18 +68,6 @@ AAG_FN void store_tile(const Frame& frame, const ThreadPixel& pixel, PixelValue 
   image.rgb[3 * i] = value.rgb.x, image.rgb[3 * i + 1] = value.rgb.y,
                 image.rgb[3 * i + 2] = value.rgb.z;
   if (image.alpha) image.alpha[i] = value.alpha, image.depth[i] = value.depth;
-}
-
-// The whole warp calls this for one splat: it costs one atomic instruction, on one cache line.
-template <class Method, bool kFull>
-AAG_FN void add_fragment_terms(const Frame& frame, uint32_t gaussian, const SplatOf<Method>& splat,
-                               const typename Method::Fragment& fragment,
-                               const PixelGradient<kFull>& gradient, FragmentGradient d) {
-  constexpr int kCount = kSumCount<Method, kFull>;
-  float terms[kCount];
-  fragment_terms<Method>(splat, fragment, gradient, d, terms);
-  const float sum = warp_sums<kCount>(terms);
-  if (lane() < kCount) atomicAdd(frame.sums + size_t(gaussian) * kMaxSums + lane(), sum);
 }
 
 }  // namespace aag

@@ -22,7 +22,7 @@ struct DeviceRadixSort {
                                DoubleBuffer<Value>& values, int count, int begin_bit, int end_bit,
                                cudaStream_t) {
     if (!scratch) return bytes = 64 + count, cudaSuccess;
-    ++emulator::counts.library_calls;
+    ++emulator::counts.library_calls, emulator::counts.sorted_pairs += count;
     std::memset(scratch, 0xff, bytes);
     Key* old_keys = keys.Current();
     Value* old_values = values.Current();
