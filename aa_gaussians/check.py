@@ -2,61 +2,28 @@
 
 from __future__ import annotations
 
-import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
-from typing import get_args
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
+from aa_gaussians.evaluation.scores import psnr
 from aa_gaussians.gaussians import Gaussians
-from aa_gaussians.method import Method, MethodName
-from aa_gaussians.native import backend
+from aa_gaussians.method import TRAITS, Method
+from aa_gaussians.native import backend, first_use
 from aa_gaussians.native.loss import photometric_loss, reference_loss
 from aa_gaussians.native.rasterizer import FIELDS
+from aa_gaussians.native.trial import BACKGROUND, awkward_camera, random_scene, relative_error
 from aa_gaussians.rendering import reference
 from aa_gaussians.rendering.render import Image, render
 
-LEAST_PSNR = {"classic": 60, "mip": 60, "analytic": 55, "aaa": 50}
+LEAST_PSNR = {name: traits.least_psnr for name, traits in TRAITS.items()}
 MOST_GRADIENT_ERROR = 1e-3
-_BACKGROUND = (0.2, 0.5, 0.9)
-
-
-def random_scene(count: int, seed: int, size: float = 0.08, elongation: float = 0.7) -> Gaussians:
-    """Overlapping Gaussians of varied shape around the origin."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(count, *shape, generator=generator)
-
-    return Gaussians(
-        means=0.6 * normal(3),
-        quats=normal(4),
-        scales=size * (elongation * normal(3)).exp(),
-        opacities=(1.5 * normal()).sigmoid(),
-        sh=normal(16, 3) * torch.tensor([1.0] + [0.15] * 15)[:, None],
-        sampling_rates=30 * (0.3 * normal()).exp(),
-    )
-
-
-def awkward_camera(width: int = 53, height: int = 38) -> Camera:
-    """Off-centre, with unequal focal lengths, and no multiple of a tile."""
-    camera = Camera.look_at((1.2, -0.9, -3.0), (0.0, 0.0, 0.0), (0.1, -1.0, 0.0), 1, width, height)
-    K = [[1.1 * width, 0, 0.43 * width], [0, 0.95 * width, 0.56 * height], [0, 0, 1]]
-    return replace(camera, K=torch.tensor(K))
-
-
-def psnr(a: Tensor, b: Tensor) -> float:
-    error = (a.detach().cpu().double() - b.detach().cpu()).square().mean().item()
-    return -10 * math.log10(error) if error != 0 else math.inf
-
-
-def relative_error(value: Tensor, expected: Tensor) -> float:
-    return ((value.cpu().double() - expected).norm() / expected.double().norm()).item()
 
 
 @dataclass
@@ -70,7 +37,7 @@ class Result:
     def of(draw: Callable[..., Image], scene: Gaussians, camera: Camera, method: Method) -> Result:
         scene = scene.map(lambda tensor: tensor.detach().clone().requires_grad_())
         camera = replace(camera, viewmat=camera.viewmat.detach().clone().requires_grad_())
-        image = draw(scene, camera, method, _BACKGROUND)
+        image = draw(scene, camera, method, BACKGROUND)
         channels = torch.dstack([image.rgb, image.alpha, image.depth * image.alpha])
         weights = torch.randn(channels.shape, generator=torch.Generator().manual_seed(0))
         leaves = {name: getattr(scene, name) for name in FIELDS} | {"viewmat": camera.viewmat}
@@ -86,13 +53,12 @@ def _loss_error(device: torch.device) -> float:
     generator = torch.Generator().manual_seed(0)
     image = torch.rand(70, 45, 3, generator=generator, requires_grad=True)
     target = torch.randint(256, (70, 45, 4), generator=generator, dtype=torch.uint8)
-    expected = reference_loss(image, target, _BACKGROUND)
+    expected = reference_loss(image, target, BACKGROUND)
     expected.backward()
     assert image.grad is not None
     gradient = torch.empty_like(image, device=device)
-    loss = photometric_loss(image.to(device), target.to(device), _BACKGROUND, gradient=gradient)
-    errors = [relative_error(loss, expected.detach()), relative_error(gradient, image.grad)]
-    return torch.tensor(errors).max().item()
+    loss = photometric_loss(image.to(device), target.to(device), BACKGROUND, gradient=gradient)
+    return _worst([relative_error(loss, expected.detach()), relative_error(gradient, image.grad)])
 
 
 def check() -> None:
@@ -102,32 +68,54 @@ def check() -> None:
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in names}
     print(", ".join(f"{name} {d.version if d else 'missing'}" for name, d in found.items()))
     targets = [(name, torch.device("cpu")) for name in backend.cpu_backends()]
-    if obstacle := backend.cuda_obstacle():
-        print(f"CUDA: not checked: {obstacle}")
-    else:
-        targets.append(("cuda", backend.default_device()))
+    verdicts = []
+    if (obstacle := backend.cuda_obstacle()) is None:
+        targets.append(("cuda", torch.device("cuda", torch.cuda.current_device())))
         print(f"CUDA {torch.version.cuda}: {backend.describe('cuda')}")
+    elif backend.has_nvidia_gpu():
+        verdicts.append(False)
+        print(f"CUDA: FAIL: this machine has a GPU, but {obstacle}")
+    else:
+        print(f"CUDA: not checked: {obstacle}")
 
     scene, camera = random_scene(120, seed=0), awkward_camera()
-    methods = [Method(name) for name in get_args(MethodName)]
-    expected = {method: Result.of(reference.render, scene, camera, method) for method in methods}
+    expected = {name: Result.of(reference.render, scene, camera, Method(name)) for name in TRAITS}
     print(f"\n{'back end':10}{'part':10}{'PSNR (dB)':>10}{'gradient error':>16}")
-    verdicts = []
     for name, device in targets:
-        with backend.using(backend.load(name)):
-            for method in methods:
-                result = Result.of(render, scene.to(device), camera, method)
-                score = psnr(result.image.rgb, expected[method].image.rgb)
-                # torch's max, unlike Python's, lets a NaN through to fail the comparison.
-                error = torch.tensor(list(result.errors(expected[method]).values())).max().item()
-                verdicts.append(score >= LEAST_PSNR[method.name] and error <= MOST_GRADIENT_ERROR)
-                print(f"{name:10}{method.name:10}{score:10.1f}{error:16.1e}  {_word(verdicts[-1])}")
-            error = _loss_error(device)
-            verdicts.append(error <= MOST_GRADIENT_ERROR)
-            print(f"{name:10}{'loss':20}{error:16.1e}  {_word(verdicts[-1])}")
+        try:
+            for row, passed in _rows(backend.load(name), scene.to(device), camera, expected):
+                verdicts.append(passed)
+                print(f"{name:10}{row}  {_word(passed)}")
+        except RuntimeError as error:
+            verdicts.append(False)
+            print(f"{name:10}{error}  FAIL")
     print(f"\nVerdict: {_word(all(verdicts))}")
     if not all(verdicts):
         raise SystemExit(1)
+
+
+def _rows(
+    module: ModuleType, scene: Gaussians, camera: Camera, expected: dict[str, Result]
+) -> Iterator[tuple[str, bool]]:
+    device = scene.means.device
+    with backend.using(module):
+        results = {name: Result.of(render, scene, camera, Method(name)) for name in expected}
+        loss_error = _loss_error(device)
+    for name, result in results.items():
+        score = psnr(result.image.rgb, expected[name].image.rgb)
+        error = _worst(result.errors(expected[name]).values())
+        passed = score >= LEAST_PSNR[name] and error <= MOST_GRADIENT_ERROR
+        yield f"{name:10}{score:10.1f}{error:16.1e}", passed
+    yield f"{'loss':20}{loss_error:16.1e}", loss_error <= MOST_GRADIENT_ERROR
+    if device.type == "cuda":
+        for name, error in first_use.differences(module, device).items():
+            if not error <= first_use.MOST_DIFFERENCE:
+                yield f"{name}, against the CPU's: {error:.1e}", False
+
+
+def _worst(errors: Iterable[float]) -> float:
+    """torch's max, unlike Python's, lets a NaN through to fail a comparison."""
+    return torch.tensor(list(errors)).max().item()
 
 
 def _word(passed: bool) -> str:

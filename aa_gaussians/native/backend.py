@@ -20,9 +20,14 @@ CPU_BACKENDS = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable"}
 """Module names and their labels, fastest first."""
 
 _REBUILD = "reinstall with `AA_GAUSSIANS_CUDA=1 pip install --force-reinstall --no-deps <source>`"
+_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 
 _override: ContextVar[ModuleType | None] = ContextVar("backend", default=None)
 _observer: ContextVar[Callable[[str], None] | None] = ContextVar("observer", default=None)
+
+
+class FaultyKernels(RuntimeError):
+    """The GPU runs the kernels, and their results are wrong."""
 
 
 def load(name: str) -> ModuleType:
@@ -46,7 +51,7 @@ def _cpu_name() -> str:
 
 
 @functools.cache
-def _default_module(device_type: str) -> ModuleType:
+def default_module(device_type: str) -> ModuleType:
     if device_type == "cpu":
         return load(_cpu_name())
     try:
@@ -55,8 +60,19 @@ def _default_module(device_type: str) -> ModuleType:
         raise RuntimeError(f"aa-gaussians was built without CUDA; {_REBUILD}") from error
 
 
+@functools.cache
+def _checked_module(device: torch.device) -> ModuleType:
+    module = default_module(device.type)
+    if device.type == "cuda":
+        from aa_gaussians.native.first_use import require_agreement  # it builds on this module
+
+        require_agreement(module, device)
+    return module
+
+
 def module_for(device: torch.device) -> ModuleType:
-    return _override.get() or _default_module(device.type)
+    """The module that does a device's work. A GPU's must first pass the first-use check."""
+    return _override.get() or _checked_module(device)
 
 
 @contextmanager
@@ -108,7 +124,7 @@ def cuda_obstacle() -> str | None:
             f"for CUDA {torch.version.cuda} or later"
         )
     try:
-        fault = _default_module("cuda").device_fault(torch.cuda.current_device())
+        fault = default_module("cuda").device_fault(torch.cuda.current_device())
     except RuntimeError as error:
         return str(error)
     if fault:
@@ -119,15 +135,29 @@ def cuda_obstacle() -> str | None:
     return None
 
 
+def has_nvidia_gpu() -> bool:
+    """Whether the machine has one, usable or not, that the user has not hidden."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return torch.cuda.is_available() or any(map(os.path.exists, _DRIVER_FILES))
+
+
 def default_device() -> torch.device:
     """The GPU if it can be used. A machine that has one and cannot is told why."""
     obstacle = cuda_obstacle()
     if obstacle is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    if _has_nvidia_gpu():
+        device = torch.device("cuda", torch.cuda.current_device())
+        module_for(device)  # wrong kernels stop a command before it has begun
+        return device
+    if has_nvidia_gpu():
         warnings.warn(f"aa-gaussians is running on the CPU: {obstacle}.", stacklevel=2)
     return torch.device("cpu")
 
 
-def _has_nvidia_gpu() -> bool:
-    return torch.cuda.is_available() or os.path.exists("/dev/nvidiactl")
+def device_to_measure(kind: str | None) -> torch.device:
+    """As `default_device`, or of the kind given. It never puts the CPU in a GPU's place."""
+    if kind == "cpu" or (kind is None and not has_nvidia_gpu()):
+        return torch.device("cpu")
+    if obstacle := cuda_obstacle():
+        raise SystemExit(f"The GPU cannot be used: {obstacle}.")
+    return default_device()
