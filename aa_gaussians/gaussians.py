@@ -106,7 +106,11 @@ class Gaussians:
             self, scales=scales, opacities=opacities, sampling_rates=None, lowest_rates=None
         )
 
-    def validate(self) -> None:
+    def for_viewing(self, device: torch.device) -> Gaussians:
+        """The scene on `device`, only to be drawn. On a GPU `sh` is float16: half the bytes."""
+        return replace(self, sh=self.sh.half() if device.type == "cuda" else self.sh).to(device)
+
+    def validate(self, viewing: bool = False) -> None:
         """Raise an error that names the first field of a wrong type, shape or device."""
         for name, shapes in _ROW_SHAPES.items():
             tensor = getattr(self, name)
@@ -114,12 +118,13 @@ class Gaussians:
                 continue
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"scene.{name} must be a tensor, not {type(tensor).__name__}")
-            if tensor.dtype != torch.float32:
+            halved = viewing and name == "sh" and tensor.dtype == torch.float16
+            if tensor.dtype != torch.float32 and not halved:
                 raise TypeError(f"scene.{name} must be float32, not {tensor.dtype}")
             if tensor.ndim == 0 or tensor.shape[1:] not in shapes:
                 wanted = " or ".join(str(["N", *shape]).replace("'", "") for shape in shapes)
                 raise ValueError(f"scene.{name} must be {wanted}, not {list(tensor.shape)}")
-            if len(tensor) != len(self):
+            if tensor.shape[0] != self.means.shape[0]:
                 raise ValueError(f"scene.{name} has {len(tensor)} rows, scene.means {len(self)}")
             if tensor.device.type not in ("cpu", "cuda"):
                 raise ValueError(f"scene.{name} is on {tensor.device}; use cpu or cuda")

@@ -47,6 +47,8 @@ struct Scene {
   int count;
   int sh_count;  // coefficients per channel
   bool raw;      // scales are logarithms and opacities logits
+  // If not null, float16 in place of `values.of[kSh]`. Only a GPU's forward pass reads it.
+  const uint16_t* half_sh;
 };
 
 // An image or its gradient. In training, alpha and depth are null.

@@ -26,6 +26,12 @@ using Device = nb::device::cuda;
 using Device = nb::device::cpu;
 #endif
 
+#ifdef AAG_GPU
+constexpr bool kReadsHalfSh = true;
+#else
+constexpr bool kReadsHalfSh = false;
+#endif
+
 // A pointer and a size, and the reference that keeps them valid.
 template <class T>
 struct Array {
@@ -58,8 +64,10 @@ struct FieldArrays {
   Fields<T> like(const Scene& scene) const {
     const size_t widths[] = {3, 4, 3, 1, 3 * size_t(scene.sh_count)};
     Fields<T> fields;
-    for (int i = 0; i < kFields; ++i)
-      fields.of[i] = of[i].sized(scene.count * widths[i], "a field");
+    for (int i = 0; i < kFields; ++i) {
+      fields.of[i] =
+          i == kSh && scene.half_sh ? nullptr : of[i].sized(scene.count * widths[i], "a field");
+    }
     return fields;
   }
 };
@@ -67,15 +75,25 @@ struct FieldArrays {
 struct BoundScene {
   FieldArrays<float> values;
   Array<float> rates;
+  Array<uint16_t> half_sh;
   Scene scene;
 
-  BoundScene(nb::sequence fields, nb::handle sampling_rates, int count, int sh_count, bool raw)
-      : values(fields), rates(sampling_rates), scene{{}, nullptr, count, sh_count, raw} {
+  BoundScene(nb::sequence fields, nb::handle sampling_rates, int count, int sh_count, bool raw,
+             nb::handle half)
+      : values(fields),
+        rates(sampling_rates),
+        half_sh(half),
+        scene{{}, nullptr, count, sh_count, raw} {
     if (sh_count != 1 && sh_count != 4 && sh_count != 9 && sh_count != 16) {
       throw std::invalid_argument("sh must have 1, 4, 9 or 16 coefficients");
     }
+    if (kReadsHalfSh) scene.half_sh = half_sh.optional(size_t(count) * 3 * sh_count, "half_sh");
     scene.values = values.like(scene);
     scene.rates = rates.optional(count, "rates");
+  }
+  const Scene& in_full_precision() const {
+    if (scene.half_sh) throw std::invalid_argument("float16 SH are only for viewing");
+    return scene;
   }
 };
 
@@ -158,7 +176,7 @@ class BoundRasterizer {
                 const BoundImage& gradient, nb::handle into, nb::handle statistics,
                 nb::handle view_gradients, nb::handle screen, const BoundFeatures* features,
                 const BoundFeatures* d_features) {
-    const Scene& scene = bound.scene;
+    const Scene& scene = bound.in_full_precision();
     if (scene.count != kept_count_)
       throw std::logic_error("no forward pass of this scene was kept");
     if (gradient.alpha.present() != image.alpha.present()) {
@@ -273,6 +291,7 @@ void bind(nb::module_& m) {
   m.attr("STATISTICS") = kStatistics;
   m.attr("VIEW_GRADIENTS") = kViewGradients;
   m.attr("SCREEN_GRADIENTS") = kScreenGradients;
+  m.attr("READS_HALF_SH") = kReadsHalfSh;
   m.attr("POLICIES") = policy_names();
   nb::enum_<Filter>(m, "Filter")
       .value("none", Filter::kNone)
@@ -291,8 +310,8 @@ void bind(nb::module_& m) {
       .def(nb::init<int, int, uintptr_t, decltype(BoundContext::observer)>(), "threads"_a,
            "device"_a, "stream"_a, "observer"_a.none());
   nb::class_<BoundScene>(m, "Scene")
-      .def(nb::init<nb::sequence, nb::handle, int, int, bool>(), "fields"_a, "rates"_a.none(),
-           "count"_a, "sh_count"_a, "raw"_a);
+      .def(nb::init<nb::sequence, nb::handle, int, int, bool, nb::handle>(), "fields"_a,
+           "rates"_a.none(), "count"_a, "sh_count"_a, "raw"_a, "half_sh"_a = nb::none());
   nb::class_<FieldArrays<float>>(m, "Gradients").def(nb::init<nb::sequence>());
   nb::class_<BoundImage>(m, "Image")
       .def(nb::init<nb::handle, nb::handle, nb::handle>(), "rgb"_a, "alpha"_a = nb::none(),
@@ -306,7 +325,8 @@ void bind(nb::module_& m) {
       .def("apply", [](const Optimizer& optimizer, const BoundContext& context,
                        const BoundScene& bound, const FieldArrays<float>& gradients) {
         const nb::gil_scoped_release release;
-        apply_update(context, bound.scene, gradients.like(bound.scene), optimizer.on(bound.scene));
+        const Scene& scene = bound.in_full_precision();
+        apply_update(context, scene, gradients.like(scene), optimizer.on(scene));
       });
   nb::class_<BoundRasterizer>(m, "Rasterizer")
       .def(nb::init<nb::callable>())

@@ -56,8 +56,11 @@ class Rasterizer:
 
     def scene(self, fields: Sequence[Tensor], rates: Tensor | None, raw: bool = False) -> Any:
         """Binds contiguous FIELDS. If `raw`, scales are logarithms and opacities logits."""
-        count, sh_count = fields[-1].shape[:2]
-        return self.module.Scene([share(f) for f in fields], share(rates), count, sh_count, raw)
+        shapes, sh = [share(field) for field in fields[:-1]], fields[-1]
+        others = (share(rates), *sh.shape[:2], raw)
+        if sh.dtype == torch.float16 and self.module.READS_HALF_SH:
+            return self.module.Scene([*shapes, None], *others, share(sh.view(torch.uint16)))
+        return self.module.Scene([*shapes, share(sh.float())], *others)
 
     def gradients(self, fields: Sequence[Tensor]) -> Any:
         return self.module.Gradients([share(field) for field in fields])

@@ -140,8 +140,9 @@ class _Case:
         """The kernels, and the parts of kernels, that are the same for every method."""
         r, (height, width) = self.rasterizer, self.size
         small = self._noise(height // 2, width // 2, 3)
-        self._forward(r.scene(self.fields, None), [small], keep=False, shrink=2)
-        yield "sub-pixels", small
+        halved = [*self.fields[:-1], self.scene.sh.half()]
+        self._forward(r.scene(halved, None), [small], keep=False, shrink=2)
+        yield "sub-pixels and float16 colours", small
 
         image, gradient = self._noise(*self.size, 3).sigmoid(), self._noise(*self.size, 3)
         target = (255 * self._noise(*self.size, 4).sigmoid()).to(torch.uint8)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aa_gaussians.camera import Camera
 from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.rendering.passes import needs_gradients
 
 
 def validate(scene: Gaussians, camera: Camera) -> None:
@@ -18,8 +19,10 @@ def validate(scene: Gaussians, camera: Camera) -> None:
         raise TypeError(f"scene must be Gaussians, not {type(scene).__name__}")
     if not isinstance(camera, Camera):
         raise TypeError(f"camera must be a Camera, not {type(camera).__name__}")
-    scene.validate()
+    scene.validate(viewing=True)
     camera.validate()
+    if scene.sh.dtype == torch.float16 and needs_gradients(scene, camera):
+        raise TypeError("scene.sh must be float32 where gradients are wanted, not torch.float16")
 
 
 def validate_features(features: Tensor, scene: Gaussians) -> None:

@@ -111,6 +111,22 @@ def test_a_step_that_outgrows_its_buffers_is_applied_once(emulator):
     assert (fitter.scene().means - scene.means).abs().max() == pytest.approx(rate, rel=0.01)
 
 
+@pytest.mark.parametrize("sh_count", [1, 4, 9, 16])
+def test_float16_colours_are_drawn_as_their_float32_values(main_device, sh_count):
+    scene, camera = random_scene(70, 0).to(main_device), awkward_camera()
+    scene.sh = scene.sh[:, :sh_count]
+    scene.sh[:2, -1, -1] = torch.tensor([torch.inf, 1e-6])
+    halved = replace(scene, sh=scene.sh.half())
+    image = render(halved, camera).rgb
+    assert torch.equal(image, render(replace(scene, sh=halved.sh.float()), camera).rgb)
+    assert check.psnr(image, render(scene, camera).rgb) > 70
+    with pytest.raises(TypeError, match="sh must be float32"):
+        Fitter(halved, [camera], "mip", Recipe(), 10)
+    halved.means.requires_grad_()
+    with pytest.raises(TypeError, match="float32 where gradients are wanted"):
+        render(halved, camera)
+
+
 def test_the_cuda_module_loads_without_a_driver():
     if os.environ.get("AA_GAUSSIANS_CUDA") != "1" and not importlib.util.find_spec(
         "aa_gaussians.cuda._cuda"

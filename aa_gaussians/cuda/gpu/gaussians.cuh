@@ -5,6 +5,8 @@
 // range, leaving out the rows that it has no use for.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include "gpu/launch.cuh"
 #include "math/sh.h"
 #include "math/update.h"
@@ -67,6 +69,15 @@ class GaussianWarp {
     in_batches<kShBatch>(
         3 * scene_.sh_count, kShapeFloats, lanes, [&](size_t i) { return from.of[kSh][i]; },
         [](float& cell, size_t, int, float value) { cell = value; });
+    __syncwarp();
+  }
+
+  AAG_FN void load_sh(const uint16_t* halves, unsigned lanes) const {
+    in_batches<kShBatch>(
+        3 * scene_.sh_count, kShapeFloats, lanes, [&](size_t i) { return halves[i]; },
+        [](float& cell, size_t, int, uint16_t bits) {
+          cell = __half2float(__ushort_as_half(bits));
+        });
     __syncwarp();
   }
 

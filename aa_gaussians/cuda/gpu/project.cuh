@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(kGaussiansPerBlock)
   prepared.visible = prepared.visible && warp.present();
   const unsigned coloured = __ballot_sync(kWholeWarp, prepared.visible);
   if (!coloured) return;
-  warp.load_sh(scene.values, coloured);
+  if (scene.half_sh) warp.load_sh(scene.half_sh, coloured);
+  else warp.load_sh(scene.values, coloured);
   if (prepared.visible) paint(prepared, sh_colour(warp.sh(), scene.sh_count, shape.direction));
 
   TileBox box = {};

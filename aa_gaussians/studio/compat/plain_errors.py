@@ -11,9 +11,10 @@ from functools import cache
 from types import TracebackType
 
 from aa_gaussians.captures.photos import CaptureError
+from aa_gaussians.native.backend import FaultyKernels
 from aa_gaussians.runs.errors import CheckpointError
 
-INPUT_FAULTS = (CaptureError, CheckpointError)
+INPUT_FAULTS = (CaptureError, CheckpointError, FaultyKernels)
 
 
 @cache
