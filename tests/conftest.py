@@ -1,7 +1,9 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
+from core import native_builds
 
 # Tests never download the LPIPS weights, nor spend minutes on them where they are on disk.
 os.environ["AA_GAUSSIANS_LPIPS"] = "off"
@@ -15,3 +17,10 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the real scenes and golden images in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs Linux")
+    return native_builds.load(native_builds.build("emulator", ["_emulated"])[0])

@@ -1,18 +1,8 @@
-import sys
-
-import native_builds
 import pytest
 import torch
 
 from aa_gaussians import Camera, Gaussians
 from aa_gaussians.native import backend
-
-
-@pytest.fixture(scope="session")
-def emulator():
-    if sys.platform != "linux":
-        pytest.skip("the emulator needs Linux")
-    return native_builds.load(native_builds.build("emulator", ["_emulated"])[0])
 
 
 def _using(request):

@@ -1,0 +1,203 @@
+"""The Python code's CUDA branches, on pretend GPUs."""
+
+import signal
+import threading
+from dataclasses import replace
+
+import captures
+import pytest
+import runs
+import torch
+from emulator.counts import no_sabotage
+from emulator.second_device import card_of, pretend_gpus
+from nerfstudio.scripts.exporter import ExportGaussianSplat
+from nerfstudio.scripts.render import RenderInterpolated
+from nerfstudio.utils.eval_utils import eval_setup
+from PIL import Image
+
+from aa_gaussians import Fitter, Gaussians, Recipe, cli, read_capture, render, render_features
+from aa_gaussians.captures.image_cache import ImageCache
+from aa_gaussians.check import awkward_camera, random_scene
+from aa_gaussians.gsplat import rasterization
+from aa_gaussians.native import backend, first_use
+from aa_gaussians.protocol import Protocol
+from aa_gaussians.studio import launch
+from aa_gaussians.training.loop import TrainingLoop
+from aa_gaussians.training.schedule import Event
+from aa_gaussians.training.sizing import BYTES_PER_GAUSSIAN
+from aa_gaussians.training.strategies import Strategy
+
+STEPS = 60
+ON_GPU = {"machine__device_type": "auto"}
+
+
+@pytest.fixture
+def _already_checked(monkeypatch):
+    monkeypatch.setattr(first_use, "require_agreement", lambda module, device: None)
+
+
+@pytest.fixture
+def machine(_already_checked):
+    with pretend_gpus() as machine:
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    return captures.write_transforms(tmp_path_factory.mktemp("data") / "few", captures.shots()[::2])
+
+
+@pytest.fixture(scope="module")
+def cpu_run(few, tmp_path_factory):
+    return runs.train(few, tmp_path_factory.mktemp("outputs"), steps=STEPS, recipe={})
+
+
+def test_the_pretence_refuses_what_cuda_would(machine):
+    here, there = torch.ones(3), torch.ones(3, device="cuda")
+    assert (there * 2).is_cuda and not there.cpu().is_cuda and (there + here[0]).is_cuda
+    scene = random_scene(5, 0)
+    mistakes = [
+        lambda: here + there,
+        lambda: here[there.long()],
+        there.numpy,
+        lambda: torch.rand(3, device="cuda", generator=torch.Generator()),
+        lambda: there.long() @ there.long(),
+        lambda: backend.load("cuda").Image(backend.share(scene.means)),
+        lambda: backend.load("portable").Image(backend.share(there)),
+    ]
+    for mistake in mistakes:
+        with pytest.raises((RuntimeError, TypeError), match=r"device|CUDA|CPU"):
+            mistake()
+
+
+@pytest.mark.usefixtures("_already_checked")
+def test_a_stopped_and_resumed_run_is_the_cpus(few, cpu_run, tmp_path, after_step):
+    devices = []
+
+    def stop(loop):
+        devices.append(loop.fitter.device.type)
+        signal.raise_signal(signal.SIGTERM)
+
+    after_step(STEPS // 2, stop)
+    after_step(STEPS, lambda loop: devices.append(loop.fitter.device.type))
+    config = runs.configured(few, tmp_path, steps=STEPS, recipe={}, **ON_GPU)
+    with pretend_gpus():
+        with pytest.raises(SystemExit):
+            runs.ns_train.main(config)
+        runs.resume(config.get_base_dir())
+    assert devices == ["cuda", "cuda"]
+    states = (runs.last_state(run)[1]["fitter"] for run in (config.get_base_dir(), cpu_run))
+    runs.assert_same(*states)
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        ("aaa-gaussians", {"pipeline__as_published": True, "data__cache_images": "cpu"}),
+        (
+            "analytic-splatting",
+            {"model__camera_optimizer__mode": "SO3xR3", "model__use_bilateral_grid": True},
+        ),
+    ],
+)
+def test_other_methods_and_options_train(machine, few, tmp_path, method, flags):
+    run = runs.train(few, tmp_path, method, steps=30, recipe={}, **ON_GPU, **flags)
+    assert runs.last_state(run)[0] == 29 and machine.memories[0].most_allocated
+
+
+@pytest.mark.usefixtures("_already_checked")
+def test_a_run_is_scored_rendered_and_exported_as_on_the_cpu(cpu_run, tmp_path):
+    config, expected = cpu_run / "config.yml", runs.evaluate(cpu_run)
+    with pretend_gpus():
+        assert eval_setup(config)[1].model.scene().means.is_cuda
+        assert runs.evaluate(cpu_run)["psnr"] == pytest.approx(expected["psnr"])
+        frames = {"output_format": "images", "interpolation_steps": 2}
+        RenderInterpolated(config, tmp_path / "frames", pose_source="train", **frames).main()
+        ExportGaussianSplat(config, tmp_path).main()
+        options = "--max-gaussians 300 --levels 1 --remove-floaters --steps 4"
+        cli.main(["export", str(cpu_run), str(tmp_path / "small.ply"), *options.split()])
+    assert len(list((tmp_path / "frames").iterdir())) >= 8
+    counts = [len(Gaussians.load(tmp_path / f"{n}.ply")) for n in ("splat", "small", "small.lod1")]
+    assert counts[0] > 300 >= counts[1] > counts[2] > 0
+
+
+def test_the_python_api_gives_the_cpus_images_and_gradients(machine):
+    def results(device):
+        scene, camera = random_scene(60, 0).to(device), awkward_camera()
+        leaves = [scene.means.requires_grad_(), camera.viewmat.requires_grad_()]
+        matrices = (camera.viewmat[None].to(device), camera.K[None].to(device))
+        fields = (scene.means, scene.quats, scene.scales, scene.opacities, scene.sh)
+        images = [
+            render(scene, camera, "aaa", torch.ones(3, device=device)).rgb,
+            render(scene, camera.scaled(0.3), subpixels="auto").rgb,
+            render_features(scene, camera, scene.quats),
+            rasterization(*fields, *matrices, 53, 38, sh_degree=3, render_mode="RGB+ED")[0],
+        ]
+        assert all(image.device.type == device for image in images)
+        return [*images, *torch.autograd.grad(sum(image.sum() for image in images), leaves)]
+
+    for there, here in zip(results("cuda"), results("cpu"), strict=True):
+        torch.testing.assert_close(there.cpu(), here)
+
+
+def test_most_steps_never_wait_for_the_gpu(machine, few):
+    loop, waiting = TrainingLoop(read_capture(few), "mip", 30_000, device="cuda"), 0
+    for _ in range(40):
+        machine.waits.clear()
+        loop.step()
+        waiting += bool(machine.waits)
+    assert waiting <= 4, machine.waits
+
+
+def test_a_growing_scene_does_not_keep_the_whole_card(machine):
+    class GrowsAtEveryStep(Strategy):
+        def densify(self, parameters, moment):
+            rows = torch.arange(len(parameters) * 21 // 20, device="cuda")
+            return parameters.take(rows % len(parameters))
+
+        def schedule(self, plan):
+            return [Event(self.densify, range(plan.steps))]
+
+    camera, memory = awkward_camera(8, 8), machine.memories[0]
+    scene, recipe = random_scene(1000, 0, size=0.01).to("cuda"), Recipe(max_gaussians=10**6)
+    fitter = Fitter(scene, [camera], "mip", recipe, 30_000, strategy=GrowsAtEveryStep())
+    target = torch.zeros(8, 8, 3, device="cuda")
+    for _ in range(60):
+        fitter.step(camera, target)
+    assert len(fitter) > 15_000
+    assert memory.most_reserved < 3 * memory.most_allocated
+
+
+@pytest.mark.usefixtures("_already_checked")
+def test_the_cap_leaves_room_for_images_that_are_still_uploading(tmp_path, monkeypatch):
+    shots = [replace(shot, lens=shot.lens | {"w": 256, "h": 256}) for shot in captures.shots()[:9]]
+    blank = Image.new("RGB", (256, 256))
+    large = captures.write_transforms(tmp_path / "large", shots, lambda _, path: blank.save(path))
+    capture, may_load, load = read_capture(large), threading.Event(), ImageCache._load
+    monkeypatch.setattr(ImageCache, "_load", lambda *a: may_load.wait(60) and load(*a))
+    with pretend_gpus(memory=8_000_000) as machine:
+        loop = TrainingLoop(capture, "mip", 100, device="cuda", protocol=Protocol.of(True))
+        may_load.set()
+        loop.images.close()
+    left = machine.memories[0].total - loop.images.total_bytes
+    assert 0.8 * left < loop.fitter.plan.cap * BYTES_PER_GAUSSIAN < left
+
+
+@pytest.mark.usefixtures("_already_checked")
+def test_a_rank_touches_only_its_own_card(few, tmp_path):
+    config = runs.configured(few, tmp_path, machine__num_devices=2, **ON_GPU)
+    with pretend_gpus(cards=2) as machine:
+        device = launch._device(config, 1)
+        loop = TrainingLoop(read_capture(few), "mip", 100, device=device)
+        assert card_of(loop.step()[0]) == 1
+    assert machine.contexts == {1}
+
+
+def test_a_wrong_kernel_stops_a_run_before_its_first_step(emulator, few, tmp_path):
+    no_sabotage(emulator).atomics_overwrite = True
+    try:
+        with pretend_gpus(emulator), pytest.raises(SystemExit, match="do not give the CPU's"):
+            runs.train(few, tmp_path / "outputs", **ON_GPU)
+    finally:
+        no_sabotage(emulator)
+    assert not list(tmp_path.rglob("*.ckpt"))
