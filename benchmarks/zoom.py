@@ -1,6 +1,6 @@
 """Times subpixels="auto" at and between the levels, against the plain full-size frame.
 
-python benchmarks/zoom.py lego RUN mic RUN --page docs/results.md
+python benchmarks/zoom.py bonsai RUN lego RUN
 """
 
 from __future__ import annotations
@@ -17,31 +17,35 @@ from aa_gaussians import render
 from aa_gaussians.native import backend
 from aa_gaussians.runs.checkpoint import load_run
 
-_ZOOMS = (1, 1.15, 1.3, 1.5, 1.75, 2, 2.3, 2.6, 3, 4, 5.2, 6, 8, 16)
-_VIEWS = 10
+_ZOOMS = [2 ** (step / 8) for step in range(25)]
+_LEVELS = (1, 2, 4, 8)
 
 
-def ratios(folder: Path) -> list[str]:
+def ratios(folder: Path, views: int) -> list[str]:
     run = load_run(folder)
     draw = partial(render, run.scene.to(backend.default_device()), background=run.background)
     totals: Counter[str] = Counter()
-    for camera in run.cameras[:: max(len(run.cameras) // _VIEWS, 1)]:
+    for camera in run.cameras[:: max(len(run.cameras) // views, 1)][:views]:
         frames: dict[str, Callable[[], object]] = {"plain": partial(draw, camera)}
         for zoom in _ZOOMS:
             frames[str(zoom)] = partial(draw, camera.scaled(1 / zoom), subpixels="auto")
         totals.update(interleaved_seconds(frames))
-    return [f"{totals[str(zoom)] / totals['plain']:.2f}" for zoom in _ZOOMS]
+    times = {zoom: totals[str(zoom)] / totals["plain"] for zoom in _ZOOMS}
+    worst = max(times, key=times.__getitem__)
+    return [*(f"{times[zoom]:.2f}" for zoom in (*_LEVELS, worst)), f"1/{worst:.2f}"]
 
 
-def main(runs: dict[str, Path], /, page: Path | None = None) -> None:
-    """Print each zoom's frame time as a multiple of the full-size frame's without sub-pixels.
+def main(runs: dict[str, Path], /, views: int = 10, page: Path | None = None) -> None:
+    """Print frame times as multiples of the full-size frame's without sub-pixels.
 
     Args:
         runs: Pairs of a name and a run's folder.
+        views: How many of each run's training cameras to time.
         page: A Markdown file in which to rewrite the table between two <!-- zoom -->.
     """
-    rows = ([name, *ratios(folder)] for name, folder in runs.items())
-    publish(page, "zoom", table(["Zoomed out by", *map(str, _ZOOMS)], rows))
+    rows = ([name, *ratios(folder, views)] for name, folder in runs.items())
+    sizes = (f"1/{level}" for level in _LEVELS)
+    publish(page, "zoom", table(["", *sizes, f"Worst of {len(_ZOOMS)} sizes", "At"], rows))
 
 
 if __name__ == "__main__":

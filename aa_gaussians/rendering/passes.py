@@ -46,7 +46,6 @@ def rasterize(
     features: Tensor | None = None,
     screen: Tensor | None = None,
     shrink: int = 1,
-    wanted: Tensor | None = None,
 ) -> tuple[Image, Tensor | None]:
     """The image, and `features` [N, C] blended with the same weights into [H, W, C].
 
@@ -57,7 +56,7 @@ def rasterize(
     fields = [getattr(scene, name).contiguous() for name in FIELDS]
     rates = None if scene.sampling_rates is None else scene.sampling_rates.contiguous()
     features = None if features is None else features.contiguous()
-    one = _Pass(camera, method, background, fields, rates, shrink, wanted)
+    one = _Pass(camera, method, background, fields, rates, shrink)
     if needs_gradients(scene, camera, features, screen):
         if camera.K.requires_grad and camera.projection != "pinhole":
             raise ValueError(
@@ -82,12 +81,11 @@ class _Pass:
         fields: list[Tensor],
         rates: Tensor | None,
         shrink: int,
-        wanted: Tensor | None,
     ) -> None:
         self.rasterizer = Rasterizer(fields[0].device)
         self.view = self.rasterizer.view(camera, method, background)
         self.scene = self.rasterizer.scene(fields, rates)
-        self.shrink, self.wanted = shrink, wanted
+        self.shrink = shrink
         self.size = (camera.height // shrink, camera.width // shrink)
 
     def _empty(self, *channels: int) -> Tensor:
@@ -102,9 +100,9 @@ class _Pass:
         if features is not None:
             blended = self._empty(features.shape[1])
             bound = rasterizer.features(features, blended)
+        inputs = (self.scene, self.view, image, keep, self.shrink)
         while True:
-            options = (keep, self.shrink, share(self.wanted), bound)  # a share serves one call
-            rasterizer.native.forward(rasterizer.context(), self.scene, self.view, image, *options)
+            rasterizer.native.forward(rasterizer.context(), *inputs, features=bound)
             if rasterizer.native.fitted():
                 return *parts, blended
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, max_pool2d
+from torch.nn.functional import avg_pool2d
 
 from aa_gaussians.camera import MAX_PIXELS, MAX_SIDE, Camera
 from aa_gaussians.gaussians import Gaussians
@@ -19,7 +20,8 @@ from aa_gaussians.native.rasterizer import TILE
 from aa_gaussians.rendering.checks import refusing_negative, validate, validate_features
 from aa_gaussians.rendering.passes import BLACK, needs_gradients, rasterize
 from aa_gaussians.rendering.passes import Image as Image
-from aa_gaussians.rendering.subpixels import plan
+from aa_gaussians.rendering.resize import resized
+from aa_gaussians.rendering.subpixels import samples_across
 
 _TINY = 1e-12
 
@@ -34,16 +36,15 @@ def render(
     """Draw `scene` on its own device. Gradients reach its parameters and the camera's matrices.
 
     `method` defaults to the one that the scene was trained with, or else to "mip". `subpixels`
-    blends k x k samples in each pixel; "auto" picks k for each part of the image from the
+    blends k x k samples in each pixel; "auto" picks k, which need not be whole, from the
     scene's sampling rates. A Gaussian with a non-finite value is left out.
     """
     validate(scene, camera)
     scene, chosen = _with_method(scene, method)
     colour = _colour(background)
-    layers = plan(scene, camera) if subpixels == "auto" else [(_side(subpixels, camera), None)]
+    side = samples_across(scene, camera) if subpixels == "auto" else _side(subpixels, camera)
     with refusing_negative(scene.scales):
-        images = [_draw(scene, camera, chosen, colour, side, part) for side, part in layers]
-    image = images[0] if len(images) == 1 else _mix(images, [part for _, part in layers])
+        image = _draw(scene, camera, chosen, colour, side)
     if isinstance(background, Tensor) and background.requires_grad:
         change = (background - background.detach()).to(image.rgb)
         return Image(image.rgb + (1 - image.alpha)[..., None] * change, image.alpha, image.depth)
@@ -98,45 +99,31 @@ def _side(subpixels: Any, camera: Camera) -> int:
 
 
 def _draw(
-    scene: Gaussians,
-    camera: Camera,
-    method: Method,
-    background: list[float],
-    side: int,
-    part: Tensor | None,
+    scene: Gaussians, camera: Camera, method: Method, background: list[float], side: float
 ) -> Image:
-    """The image at side x side samples a pixel. It is only valid where `part` is positive."""
-    fine = camera if side == 1 else camera.scaled(side)
-    wanted = None
-    if part is not None and part.numel() > 1:
-        wanted = (max_pool2d(part[None], TILE // side, ceil_mode=True) > 0).to(torch.uint8)
-    # The kernels average any side that divides a tile, and the fine image never exists.
-    shrink = 1 if needs_gradients(scene, camera) else math.gcd(side, TILE)
-    image, _ = rasterize(scene, fine, method, background, shrink=shrink, wanted=wanted)
-    return _shrink(image, side // shrink)
+    """The image at side x side samples a pixel, in one pass."""
+    width, height = round(side * camera.width), round(side * camera.height)
+    if (width, height) == (camera.width, camera.height):
+        return rasterize(scene, camera, method, background)[0]
+    stretch = camera.K.new_tensor([[width / camera.width], [height / camera.height], [1]])
+    fine = replace(camera, K=camera.K * stretch, width=width, height=height)
+    # The kernels average any whole side that divides a tile, and the fine image never exists.
+    in_kernels = side % 1 == 0 and not needs_gradients(scene, camera)
+    shrink = math.gcd(int(side), TILE) if in_kernels else 1
+    image, _ = rasterize(scene, fine, method, background, shrink=shrink)
+    return image if shrink == side else _averaged(image, camera)
+
+
+def _averaged(image: Image, camera: Camera) -> Image:
+    average = partial(resized, width=camera.width, height=camera.height)
+    alpha = average(image.alpha).clamp(0, 1)
+    # Depth takes no negative weights, which at a silhouette could put it behind the camera.
+    cover, weighted = (average(x, sharp=False) for x in (image.alpha, image.alpha * image.depth))
+    depth = weighted / cover.clamp_min(_TINY) * alpha.sign()
+    return Image(average(image.rgb), alpha * cover.sign(), depth)
 
 
 def average_down(pixels: Tensor, side: int) -> Tensor:
     """The mean of each whole side x side block of [H, W] or [H, W, C]."""
     means = avg_pool2d(torch.atleast_3d(pixels).permute(2, 0, 1)[None], side)[0].permute(1, 2, 0)
     return means if pixels.ndim == 3 else means[..., 0]
-
-
-def _from_means(rgb: Tensor, alpha: Tensor, weighted_depth: Tensor) -> Image:
-    return Image(rgb.contiguous(), alpha, weighted_depth / alpha.clamp_min(_TINY))
-
-
-def _shrink(image: Image, side: int) -> Image:
-    if side == 1:
-        return image
-    parts = (image.rgb, image.alpha, image.alpha * image.depth)
-    return _from_means(*(average_down(part, side) for part in parts))
-
-
-def _mix(images: list[Image], shares: list[Any]) -> Image:
-    rgb = alpha = weighted_depth = images[0].alpha.new_zeros(())
-    for image, share_of_pixel in zip(images, shares, strict=True):
-        rgb = rgb.addcmul(image.rgb, share_of_pixel[..., None])
-        cover = image.alpha * share_of_pixel
-        alpha, weighted_depth = alpha + cover, weighted_depth.addcmul(cover, image.depth)
-    return _from_means(rgb, alpha, weighted_depth)

@@ -1,4 +1,4 @@
-"""Decides where a view is coarser than training ever saw, and how finely to subdivide it there."""
+"""Decides how many samples a pixel needs, where a view is coarser than training ever saw."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from aa_gaussians.camera import Camera
+from aa_gaussians.camera import MAX_SIDE, Camera
 from aa_gaussians.gaussians import Gaussians
 
 MOST_SUBPIXELS = 8
@@ -17,60 +17,71 @@ SAMPLE_BUDGET = 1 << 24
 """Sub-pixels in a frame. It caps the subdivision by image size alone, so motion causes no jump."""
 
 _PROBES = 2048  # Gaussians that vote
-_CELLS = 8  # along each side of the image; the votes are interpolated between their corners
-_FADE = (1.06, 1.16)  # a subdivision doubles as a pixel grows from this to this of what it resolves
-_FINEST_VOTE = -0.5  # in octaves, so that what is seen from close by does not outvote the rest
-_ABOVE, _BELOW = (0.3, 0.6), (0.6, 0.9)
-"""Each subdivision in a frame costs a pass, and those on either side of a fade are about as good.
-So a part of the image goes its own way only as its need gets this many octaves from the whole's.
-Too many sub-pixels do less harm than too few."""
+_MARGIN = 1 / 8  # of the image's size; a vote fades out over this beyond the edge
+_FINEST_VOTE = 0.7  # so that what is seen from close by does not outvote the rest
+_RISE = (1.06, 1.16)  # a subdivision doubles as a pixel grows from this to this of what it resolves
+_HEADROOM = 1.15
+"""Samples may be this much denser than in a typical training view. That lets 1/2, 1/4 and 1/8 of
+such a view reach their whole numbers, and keeps every zoom close to the cost of its full size."""
+_LEAST_FRACTION = 4 / 3
+"""Resizing from fewer samples than this blurs more than they gain. One step from 1 to here also
+changes the image less than a step from 1 to 1.01 would."""
+
+_copied = WeakTensorKeyDictionary()  # by a GPU scene's means: what its probes came from, and those
 
 
-def plan(scene: Gaussians, camera: Camera) -> list[tuple[int, Tensor | None]]:
-    """Each needed subdivision, with its share of each pixel: [H, W], [1, 1] or None for all."""
-    rates = scene.sampling_rates if scene.lowest_rates is None else scene.lowest_rates
-    affordable = math.sqrt(SAMPLE_BUDGET / (camera.width * camera.height))
-    top = int(math.log2(min(max(affordable, 1), MOST_SUBPIXELS)))
-    if rates is None or top == 0:
-        return [(1, None)]
-    stride = max(len(scene) // _PROBES, 1)
-    means, rates = scene.means[::stride], rates[::stride]
-    levels = _levels(means.numpy(force=True), rates.numpy(force=True), camera, top)
-    low, high = math.floor(levels.min()), math.ceil(levels.max())
-    if low == high:
-        return [(1 << low, None)]
-    corners = torch.from_numpy(levels).to(scene.means)[None, None]
-    size = (camera.height, camera.width) if np.ptp(levels) else (1, 1)
-    smooth = interpolate(corners, size, mode="bilinear", align_corners=True)[0, 0]
-    return [(1 << k, (1 - (smooth - k).abs()).clamp_min(0)) for k in range(low, high + 1)]
+def samples_across(scene: Gaussians, camera: Camera) -> float:
+    """How many samples to take along a pixel's side. Past 1, it is continuous in the camera."""
+    by_area = math.sqrt(SAMPLE_BUDGET / (camera.width * camera.height))
+    affordable = min(by_area, MAX_SIDE / max(camera.width, camera.height), MOST_SUBPIXELS)
+    doublings = int(math.log2(max(affordable, 1)))
+    lowest = scene.sampling_rates if scene.lowest_rates is None else scene.lowest_rates
+    if lowest is None or doublings == 0:
+        return 1
+    highest = lowest if scene.sampling_rates is None else scene.sampling_rates
+    needed, typical = _coarseness(_probes(scene.means, lowest, highest), camera, 2**doublings)
+    start, end = _RISE
+    risen = (min(max((needed / 2**n - start) / (end - start), 0), 1) for n in range(doublings))
+    samples = min(2 ** sum(risen), _HEADROOM * typical)
+    return samples if samples >= _LEAST_FRACTION else 1
 
 
-def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:
-    return ((x - start) / (end - start)).clip(0, 1)
+def _probes(*tensors: Tensor) -> np.ndarray:
+    """Means and rates as [5, about _PROBES]. A GPU's are kept, as each copy waits for it."""
+    means = tensors[0]
+    if not means.is_cuda or any(each.is_inference() for each in tensors):  # which has no version
+        return _sampled(tensors)
+    source = [(each.data_ptr(), each._version) for each in tensors]
+    if _copied.get(means, (None,))[0] != source:
+        # The rates are held, so that no other tensor can take their address.
+        _copied[means] = source, _sampled(tensors), tensors[1:]
+    return _copied[means][1]
+
+
+def _sampled(tensors: tuple[Tensor, ...]) -> np.ndarray:
+    stride = max(len(tensors[0]) // _PROBES, 1)
+    means, *rates = (each.detach()[::stride] for each in tensors)
+    return torch.vstack([means.T, *rates]).numpy(force=True)
 
 
 @np.errstate(all="ignore")
-def _levels(means: np.ndarray, rates: np.ndarray, camera: Camera, top: int) -> np.ndarray:
-    """log2 of the subdivision at the cells' corners. Every step is continuous in the camera."""
+def _coarseness(probes: np.ndarray, camera: Camera, most: int) -> tuple[float, float]:
+    """A pixel's size in pixels of the coarsest training view, and of a typical one."""
     viewmat, K = camera.viewmat.numpy(force=True), camera.K.numpy(force=True)
-    points = viewmat[:3, :3] @ means.T + viewmat[:3, 3:]
-    pinhole = camera.projection == "pinhole"
-    depth = points[2] if pinhole else np.linalg.norm(points, axis=0)
-    coarseness = rates * depth / max(K[0, 0], K[1, 1])
-    usable = (depth > camera.near) & np.isfinite(coarseness)
-    if not (usable & (coarseness > _FADE[0])).any():
-        return np.zeros((1, 1))
-    points = points[:, usable]
-    octaves = np.log2(coarseness[usable].clip(2**_FINEST_VOTE, 2**top))
-
-    if pinhole:
-        x, y = (K[:2] @ points / points[2]) * [[_CELLS / camera.width], [_CELLS / camera.height]]
-        corners = np.arange(_CELLS + 1, dtype=np.float32)[:, None]
-        across, down = (np.fmax(1 - np.abs(t - corners), 0) for t in (x, y))  # drops NaN
+    points = viewmat[:3, :3] @ probes[:3] + viewmat[:3, 3:]
+    if camera.projection == "pinhole":
+        depth = points[2]
+        places = (K[:2] / np.float32([[camera.width], [camera.height]])) @ points / depth
+        across, down = (1 + (0.5 - np.abs(places - 0.5)) / _MARGIN).clip(0, 1)
+        weights = across * down
     else:
-        across = down = np.ones((1, len(octaves)))
-    weight, total = down @ across.T, (down * octaves) @ across.T
-    whole = total.sum() / (weight.sum() + 1e-3)
-    apart = (total - whole * weight) / (weight + 1)  # with few probes, a corner follows the whole
-    local = whole + apart * (_ramp(apart, *_ABOVE) + _ramp(-apart, *_BELOW))
-    return _ramp(2 ** (local - np.arange(top)[:, None, None]), *_FADE).sum(axis=0)
+        depth = np.linalg.norm(points, axis=0)
+        weights = np.ones_like(depth)
+    lowest, highest = probes[3:] * (depth / max(K[0, 0], K[1, 1]))
+    votes = np.stack([lowest, np.fmax(np.sqrt(lowest * highest), lowest)])
+    usable = (depth > camera.near) & np.isfinite(lowest + weights)
+    weights = np.where(usable, weights, 0)
+    votes = np.fmin(np.fmax(votes, _FINEST_VOTE), most)  # which also replaces NaN
+    # The mean of the squares, so that a view gets as many samples as its parts ask for in all.
+    needed, typical = np.sqrt(votes**2 @ weights / (weights.sum() + 1e-3))
+    return float(needed), float(typical)

@@ -7,7 +7,8 @@ from torch.nn.functional import avg_pool2d
 from aa_gaussians import Camera, render
 from aa_gaussians.check import awkward_camera, psnr, random_scene
 from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
-from aa_gaussians.rendering.subpixels import plan
+from aa_gaussians.rendering.resize import resized
+from aa_gaussians.rendering.subpixels import samples_across
 
 
 def averaged(image, side):
@@ -55,40 +56,89 @@ def test_auto_recovers_the_full_size_image_averaged_down(level):
     assert psnr(render(scene, small).rgb, limit) < (60 if level == 2 else 45)
 
 
-def test_auto_subdivides_only_where_it_is_needed(main_device):
+def test_auto_subdivides_for_the_half_of_a_view_that_needs_it():
     scene, camera = trained_through([facing(5, 64, 64)]), facing(5, 64, 64)
-    scene.lowest_rates[scene.means[:, 0] > 0] *= 4
-    scene = scene.to(main_device)
-    shares = dict(plan(scene, camera))
-    assert shares[1][32, 20] == 1 and shares[4][32, 44] == 1
-    expected = sum(render(scene, camera, subpixels=k).rgb * w[..., None] for k, w in shares.items())
-    assert torch.allclose(render(scene, camera, subpixels="auto").rgb, expected, atol=1e-5)
-    # No seam: the shares add up to one, and change little from a pixel to the next.
-    assert torch.allclose(sum(shares.values()), torch.ones_like(shares[1]))
-    assert max(w.diff(dim=d).abs().max() for w in shares.values() for d in (0, 1)) < 0.3
+    for rates in (scene.lowest_rates, scene.sampling_rates):
+        rates[scene.means[:, 0] > 0] *= 4
+    fine = render(scene, camera, subpixels=4).rgb[:, 36:]
+    auto, plain = (render(scene, camera, subpixels=k).rgb[:, 36:] for k in ("auto", 1))
+    assert samples_across(scene, camera) > 2.5 and psnr(auto, fine) > psnr(plain, fine) + 10
+
+
+def test_a_part_that_needs_a_little_less_keeps_the_levels_whole():
+    scene = trained_through([facing(5)])
+    scene.lowest_rates[scene.means[:, 0] > 0.6] *= 0.55
+    assert samples_across(scene, facing(5).scaled(1 / 2)) == 2
 
 
 def test_auto_does_not_jump_as_the_camera_backs_away():
     scene = trained_through([facing(5, 32, 32)])
-    levels = []
-    for distance in 5 * 1.001 ** torch.arange(1200):
-        shares = plan(scene, facing(distance.item(), 32, 32))
-        level = sum((k.bit_length() - 1) * (1 if w is None else w) for k, w in shares)
-        levels.append(torch.zeros(32, 32) + level)
-    assert levels[0].max() == 0 and levels[-1].min() == 2
-    assert torch.stack(levels).diff(dim=0).abs().max() < 0.05
+    distances = (5 * 1.001 ** torch.arange(1400)).tolist()
+    sides = torch.tensor([samples_across(scene, facing(each, 32, 32)) for each in distances])
+    subdivided = sides[sides > 1]
+    assert sides[0] == 1 and sides[-1] == 4 and subdivided.log2().diff().abs().max() < 0.05
+    assert (sides.diff() >= 0).all() and subdivided[0] < 1.36
 
 
-def test_auto_takes_one_pass_at_most_zooms_of_an_even_scene():
+def test_the_step_to_subpixels_shows_less_than_the_slightest_zoom():
+    camera = facing(5)
+    scene = trained_through([camera])
+    views = (replace(camera, K=camera.scaled(0.999**n).K) for n in range(400))
+    after = next(view for view in views if samples_across(scene, view) > 1)
+    plain = render(scene, after).rgb
+    step = psnr(render(scene, after, subpixels="auto").rgb, plain)
+    assert step > 45 and step > psnr(
+        render(scene, replace(after, K=after.scaled(0.998).K)).rgb, plain
+    )
+
+
+def test_no_zoom_takes_many_more_samples_than_the_full_size():
     camera = facing(8, 200)
-    scene = trained_through([camera, facing(9, 200)])
-    zooms = 2 ** torch.linspace(0, 3, 200)
-    plans = [plan(scene, camera.scaled(1 / zoom.item())) for zoom in zooms]
-    assert max(map(len, plans)) == 2
-    assert sum(len(layers) == 1 for layers in plans) > 0.75 * len(plans)
+    scene = trained_through([camera, facing(9, 200), facing(7, 200)])
+    for zoom in (2 ** torch.linspace(0, 3, 200)).tolist():
+        assert 0.75 < samples_across(scene, camera.scaled(1 / zoom)) / zoom < 1.2
 
 
-def test_a_part_that_needs_a_little_less_does_not_cost_a_second_pass():
-    scene = trained_through([facing(5)])
-    scene.lowest_rates[scene.means[:, 0] > 0.6] *= 0.55
-    assert plan(scene, facing(5).scaled(1 / 2)) == [(2, None)]
+@pytest.mark.parametrize("zoom", [1.25, 1.5, 2.5, 5])
+def test_between_the_levels_auto_is_the_finer_image_averaged(main_device, zoom):
+    camera = Camera.look_at((0, 0, -5), (0, 0, 0), (0, -1, 0), 60, 60, 30)
+    scene = trained_through([camera], random_scene(100, 0, size=0.15)).to(main_device)
+    small = camera.scaled(1 / zoom)
+    assert samples_across(scene, small) % 1
+    image = render(scene, small, background=(1, 0.5, 0), subpixels="auto")
+    fine = render(scene, small, background=(1, 0.5, 0), subpixels=round(2 * zoom))
+    assert psnr(image.rgb, fine.rgb) > 45 and psnr(image.alpha, fine.alpha) > 45
+    assert 0 <= image.alpha.min() < image.alpha.max() <= 1
+    assert torch.equal(image.depth > 0, image.alpha > 0)
+    assert 3 < image.depth[image.alpha > 0].min() < image.depth.max() < 7
+
+
+def test_resizing_gives_the_true_means_of_a_smooth_image():
+    def means(width, height):  # of a product of sines, integrated over each pixel
+        x, y = (-(9 * torch.linspace(0, 1, n + 1)).cos().diff() * n / 9 for n in (width, height))
+        return y.outer(x)
+
+    errors = [
+        (resized(means(37, 29), 25, 11, sharp) - means(25, 11))[1:-1, 1:-1].abs().max()
+        for sharp in (True, False)
+    ]
+    assert errors[0] < 3e-3 and errors[0] < errors[1] / 3
+
+
+def test_gradients_pass_through_a_fraction_of_subpixels():
+    scene, camera = trained_through([facing(5, 48, 48)]), facing(5, 32, 32)
+    assert samples_across(scene, camera) % 1
+    scene.sh = scene.sh.abs().requires_grad_()  # so that the image is linear in it
+    weights = torch.rand(32, 32, 3, generator=torch.Generator().manual_seed(0))
+    before = (render(scene, camera, subpixels="auto").rgb * weights).sum()
+    before.backward()
+    after = render(replace(scene, sh=scene.sh + 1), camera, subpixels="auto").rgb * weights
+    assert (after.sum() - before).item() == pytest.approx(scene.sh.grad.sum().item(), rel=1e-3)
+
+
+def test_auto_follows_a_scene_that_changes(main_device):
+    scene, camera = trained_through([facing(5)]).to(main_device), facing(5).scaled(1 / 4)
+    assert samples_across(scene, camera) == 4
+    scene.lowest_rates /= 2
+    assert samples_across(scene, camera) == 2
+    assert samples_across(replace(scene, lowest_rates=scene.lowest_rates / 2), camera) == 1
