@@ -36,6 +36,7 @@ def write_results(out: Path, page: Path | None = None) -> None:
         _plot(results, levels).savefig(out / f"{stem}-zoom.png")
         _crops(results, levels).savefig(out / f"{stem}-crops.png")
         title = "{scene}, {0}: {steps:,} steps, {views} test views".format(protocol, **first)
+        title += f", photos at 1/{first['downscale']}" if first.get("downscale") else ""
         text = f"**{title}**\n\n{_table(results, protocol, levels)}"
         publish(page if page and f"<!-- {stem} -->" in page.read_text() else None, stem, text)
         sections += [text, f"![PSNR against zoom]({stem}-zoom.png)\n![Crops]({stem}-crops.png)\n"]
@@ -48,7 +49,8 @@ def _subdivides(result: Result, levels: list[int]) -> bool:
 
 def _row(r: Result, experiment: str, levels: list[int]) -> dict[str, str]:
     """Its cells by heading. What does not apply is empty."""
-    published = PUBLISHED_PSNR.get(r["scene"], {}) if r["steps"] == FULL_RUN else {}
+    in_full = r["steps"] == FULL_RUN and not (r.get("downscale") or r.get("max_gaussians"))
+    published = PUBLISHED_PSNR.get(r["scene"], {}) if in_full else {}
     plain = statistics.fmean(r[f"plain_d{level}"] for level in levels)
     wide = next((r[f"plain_d{n}"] - r[f"wide_d{n}"] for n in levels if f"wide_d{n}" in r), None)
     subdivides = _subdivides(r, levels)

@@ -54,6 +54,9 @@ class Scorer:
         scored = [{each.level: each.scores for each in self.score(view)} for view in views]
         return summarise(scored, with_std=False)
 
+    def as_recorded(self, view: View, image: Tensor) -> Tensor:
+        return (self.expose(view, image) if self.expose else image).clamp(0, 1)
+
     @torch.no_grad()
     def score(self, view: View) -> Iterator[Scored]:
         """One view at each level that leaves it a pixel."""
@@ -78,7 +81,7 @@ class Scorer:
             if image.is_cuda:
                 torch.cuda.synchronize(device)
             fps = 1 / (time.perf_counter() - start)
-            image = (self.expose(view, image) if self.expose else image).clamp(0, 1)
+            image = self.as_recorded(view, image)
 
             scores = image_scores(image, truth, mask, self.lpips, protocol.ssim_border)
             if scores and self.colour_fit:

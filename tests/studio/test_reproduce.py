@@ -5,9 +5,13 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import tyro
 from runs import evaluate
 
+from aa_gaussians import read_capture
+from aa_gaussians.captures.image_cache import ImageCache
+from aa_gaussians.evaluation.scores import psnr
 from aa_gaussians.protocol import Protocol
 from aa_gaussians.studio.config import GaussianTrainerConfig
 
@@ -64,3 +68,33 @@ def test_it_trains_scores_and_writes_and_then_skips(reproduce, plain, tmp_path):
 def test_a_pattern_that_matches_nothing_is_refused(reproduce, plain, tmp_path):
     with pytest.raises(SystemExit, match="No experiment matches 'st/mipp'"):
         reproduce.main((plain,), only=("st/mipp",), out=tmp_path)
+
+
+def test_a_reduced_size_reaches_ns_train_and_keeps_the_seed_points(reproduce):
+    size = reproduce.Size(30, downscale=4, max_gaussians=500)
+    config = tyro.cli(
+        tyro.conf.SuppressFixed[tyro.conf.FlagConversionOff[GaussianTrainerConfig]],
+        default=GaussianTrainerConfig.for_method("mip-splatting"),
+        args=size.arguments(),
+    )
+    parser = config.pipeline.datamanager.dataparser
+    assert (config.max_num_iterations, config.pipeline.model.max_gaussians) == (30, 500)
+    assert parser.downscale_factor == 4 and parser.load_3D_points and str(size) == "30-d4-max500"
+
+
+def test_splatfacto_trains_on_a_cpu_and_is_scored_on_the_image_that_it_draws(reproduce, tmp_path):
+    baseline = importlib.import_module("splatfacto")
+    capture = read_capture(Path(__file__).with_name("stored") / "0.1.0/colmap")
+    targets = ImageCache(capture.eval_views, [1], torch.device("cpu"))
+    losses, own = [], []
+    with baseline.splatfacto_on_a_cpu():
+        for steps in (0, 60):
+            model = baseline.train(capture, 1, steps).eval()
+            camera, batch = baseline.as_splatfacto_takes(targets.get(0, 1))
+            losses.append(model.get_loss_dict(model(camera), batch)["main_loss"].item())
+        for index in range(len(capture.eval_views)):
+            camera, batch = baseline.as_splatfacto_takes(targets.get(index, 1))
+            own.append(psnr(model(camera)["rgb"], batch["image"] / 255))
+    assert losses[1] < losses[0]
+    scores = baseline.score(baseline.scene_of(model), capture, 1, tmp_path)
+    assert scores["psnr"] == pytest.approx(sum(own) / len(own), abs=1e-3)
