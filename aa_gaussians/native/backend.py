@@ -26,7 +26,7 @@ _override: ContextVar[ModuleType | None] = ContextVar("backend", default=None)
 _observer: ContextVar[Callable[[str], None] | None] = ContextVar("observer", default=None)
 
 
-class FaultyKernels(RuntimeError):
+class FaultyKernels(OSError):
     """The GPU runs the kernels, and their results are wrong."""
 
 

@@ -52,7 +52,7 @@ class FileViewer:
     """Serves one scene until `stop`. A download's name starts with `name`."""
 
     def __init__(self, source: Source, name: str, host: str, port: int) -> None:
-        scene, cameras = source.scene.to(default_device()), source.cameras
+        scene, cameras = source.scene.for_viewing(default_device()), source.cameras
         self._source, self._scene = source, scene
         up, known = up_of(scene, cameras)
         self.guess = None if known else f"{guess_note(up)} The Up control changes it."

@@ -52,7 +52,7 @@ class Flight:
             raise ValueError(f"--up must be a direction, not {self.up}")
 
     def render(self, source: Source) -> None:
-        scene, cameras = source.scene.to(default_device()), source.cameras
+        scene, cameras = source.scene.for_viewing(default_device()), source.cameras
         route, where = self._route(scene, cameras)
         seconds = self.seconds or min(max(route.length / _RADIANS_PER_SECOND, _SHORTEST), _LONGEST)
         portrait = bool(cameras) and cameras[0].height > cameras[0].width

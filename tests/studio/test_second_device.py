@@ -15,9 +15,20 @@ from nerfstudio.scripts.render import RenderInterpolated
 from nerfstudio.utils.eval_utils import eval_setup
 from PIL import Image
 
-from aa_gaussians import Fitter, Gaussians, Recipe, cli, read_capture, render, render_features
+from aa_gaussians import (
+    Fitter,
+    Gaussians,
+    Method,
+    Recipe,
+    cli,
+    read_capture,
+    render,
+    render_features,
+)
 from aa_gaussians.captures.image_cache import ImageCache
-from aa_gaussians.check import awkward_camera, random_scene
+from aa_gaussians.check import awkward_camera, psnr, random_scene
+from aa_gaussians.export.box import Box
+from aa_gaussians.export.source import Source
 from aa_gaussians.gsplat import rasterization
 from aa_gaussians.native import backend, first_use
 from aa_gaussians.protocol import Protocol
@@ -26,6 +37,8 @@ from aa_gaussians.training.loop import TrainingLoop
 from aa_gaussians.training.schedule import Event
 from aa_gaussians.training.sizing import BYTES_PER_GAUSSIAN
 from aa_gaussians.training.strategies import Strategy
+from aa_gaussians.viewing.app import FileViewer
+from aa_gaussians.viewing.pictures import Display, Look, Picture, cropped, to_bytes
 
 STEPS = 60
 ON_GPU = {"machine__device_type": "auto"}
@@ -119,6 +132,22 @@ def test_a_run_is_scored_rendered_and_exported_as_on_the_cpu(cpu_run, tmp_path):
     assert len(list((tmp_path / "frames").iterdir())) >= 8
     counts = [len(Gaussians.load(tmp_path / f"{n}.ply")) for n in ("splat", "small", "small.lod1")]
     assert counts[0] > 300 >= counts[1] > counts[2] > 0
+
+
+def test_a_file_is_viewed_and_flown_through_with_float16_colours(machine, cpu_run, tmp_path):
+    scene, camera = random_scene(60, 0), awkward_camera()
+    halved = scene.for_viewing(backend.default_device())
+    assert halved.sh.dtype == torch.float16 and halved.sh.is_cuda
+    box = Box.from_degrees((0, 0, 0), (2, 2, 2), (0, 0, 0))
+    for projection in ("pinhole", "fisheye"):
+        display = Display(Look.of(scene), Look(Method("aaa")), zoom_out=2, projection=projection)
+        there, here = (Picture(cropped(each, box), camera, display) for each in (halved, scene))
+        assert psnr(there.image((1, 1, 1)).rgb, here.image((1, 1, 1)).rgb) > 60
+        assert abs(to_bytes(there.sampling_rate()) - 1.0 * to_bytes(here.sampling_rate())).max() < 2
+    FileViewer(Source.read(cpu_run, None), "run", "127.0.0.1", 0).stop()
+    options = "--seconds 0.2 --size 32 32"
+    cli.main(["fly", str(cpu_run), str(tmp_path / "flight.mp4"), *options.split()])
+    assert (tmp_path / "flight.mp4").stat().st_size
 
 
 def test_the_python_api_gives_the_cpus_images_and_gradients(machine):
