@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _ALWAYS = ("SIGINT", "SIGTERM")
 _UNLESS_TAKEN = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 """A closed terminal, and job schedulers' warnings. Under nohup, a hang-up stays ignored."""
+_ECHO_SECONDS = 1.0
+"""One Ctrl-C can arrive twice: from the terminal, and passed on by a wrapper such as `timeout`."""
 
 
 @contextmanager
 def stopping_on_signals(request_stop: Callable[[int], None]) -> Iterator[None]:
-    """Call `request_stop` with the signal's number. After that, Ctrl-C does not wait."""
+    """Call `request_stop` with the signal's number. A later Ctrl-C does not wait."""
+    first: float | None = None
 
     def handle(number: int, _: object) -> None:
-        request_stop(number)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            request_stop(number)
+        elif number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            raise KeyboardInterrupt
 
     numbers = [
         each

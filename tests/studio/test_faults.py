@@ -16,7 +16,7 @@ import torch
 from nerfstudio.utils.eval_utils import eval_setup
 from runs import assert_same, evaluate, last_state, train
 
-from aa_gaussians.runs import checkpoint
+from aa_gaussians.runs import checkpoint, stopping
 from aa_gaussians.runs.checkpoint import CheckpointError, load_run
 
 EVERYTHING = {
@@ -132,6 +132,19 @@ def test_a_hang_up_or_any_error_saves_first(
         train(plain, tmp_path)
     assert load_run(tmp_path / "plain/mip-splatting/run").step == 6
     assert "ns-train mip-splatting --load-config" in capsys.readouterr().out
+
+
+def test_a_ctrl_c_that_arrives_twice_saves_and_a_later_one_does_not_wait(monkeypatch):
+    clock, requests = MagicMock(), []
+    monkeypatch.setattr(stopping, "time", clock)
+    with stopping.stopping_on_signals(requests.append):
+        for clock.monotonic.return_value in (100.0, 100.01):
+            signal.raise_signal(signal.SIGINT)
+        clock.monotonic.return_value = 102.0
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    assert requests == [signal.SIGINT]
 
 
 def test_under_nohup_a_hang_up_is_ignored(plain, after_step, tmp_path):
