@@ -2,7 +2,10 @@
 
 from nerfstudio.plugins.types import MethodSpecification
 
+from aa_gaussians.studio.compat.frozen_imports import freeze_imports
 from aa_gaussians.studio.config import GaussianTrainerConfig
+
+freeze_imports()
 
 mip_splatting = MethodSpecification(
     GaussianTrainerConfig.for_method("mip-splatting"),

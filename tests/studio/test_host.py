@@ -1,5 +1,6 @@
 """What the modules in studio/compat rely on in nerfstudio, one test for each."""
 
+import gc
 import pickle
 import site
 import sys
@@ -13,6 +14,7 @@ import pytest
 import runs
 import yaml
 from nerfstudio.configs import external_methods
+from nerfstudio.plugins import registry
 from nerfstudio.scripts import train as ns_train
 from nerfstudio.scripts.viewer import run_viewer
 from nerfstudio.utils.eval_utils import eval_setup
@@ -20,6 +22,7 @@ from nerfstudio.utils.eval_utils import eval_setup
 from aa_gaussians.runs.errors import CheckpointError
 from aa_gaussians.studio import compat
 from aa_gaussians.studio.compat import HostChanged, auto_device
+from aa_gaussians.studio.compat.frozen_imports import freeze_imports
 from aa_gaussians.studio.compat.plain_errors import print_input_faults_plainly
 from aa_gaussians.studio.launch import Launcher
 from aa_gaussians.studio.resume import request_of
@@ -101,6 +104,14 @@ def test_external_methods_are_listed_without_a_stack_and_still_offered(monkeypat
     with pytest.raises(SystemExit):
         external_methods.ExternalMethodDummyTrainerConfig("name", method)
     assert "How to install it" in capsys.readouterr().out
+
+
+def test_imports_are_frozen_only_as_nerfstudio_loads_the_plugin(monkeypatch):
+    monkeypatch.setattr(gc, "freeze", freeze := MagicMock())
+    freeze_imports()
+    assert not freeze.called
+    monkeypatch.delitem(sys.modules, "aa_gaussians.studio.specs")
+    assert "mip-splatting" in registry.discover_methods()[0] and freeze.call_count == 1
 
 
 def test_faults_of_the_input_are_printed_without_a_traceback(monkeypatch, capsys):
