@@ -45,6 +45,8 @@ class Launcher:
             if config.machine.machine_rank == 0:
                 held.enter_context(claimed(config.get_base_dir(), config.get_checkpoint_dir()))
             start, changes = resume(request)
+            if start and not (dataset := config.pipeline.datamanager.location()).exists():
+                sys.exit(f"Error: {dataset} does not exist. Name the capture's place with --data.")
             _validate(config)
             config.set_dataset(config.pipeline.datamanager.location())
             for line in changes:

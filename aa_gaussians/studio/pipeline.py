@@ -27,7 +27,7 @@ from aa_gaussians.runs.checkpoint import Checkpoint
 from aa_gaussians.runs.folder import checkpoint_path
 from aa_gaussians.studio.datamanager import PhotoDataManager, PhotoDataManagerConfig
 from aa_gaussians.studio.model import GaussianModel, GaussianModelConfig
-from aa_gaussians.studio.report import say
+from aa_gaussians.studio.report import print_scores, say
 from aa_gaussians.studio.subclass import load_own_parameters
 
 
@@ -118,7 +118,7 @@ class GaussianPipeline(VanillaPipeline):
         say(f"LPIPS uses {network}. AA_GAUSSIANS_LPIPS can be vgg, alex (as in splatfacto) or off.")
         return lpips
 
-    def scorer(self) -> Scorer:
+    def scorer(self, with_lpips: bool = True) -> Scorer:
         """Scores the scene as it is now."""
         model = self.model
         return Scorer(
@@ -127,7 +127,7 @@ class GaussianPipeline(VanillaPipeline):
             self.datamanager.config.eval_downscales,
             self.protocol.scaled(self.datamanager.capture.scale),
             model.eval_subpixels(),
-            self.lpips,
+            self.lpips if with_lpips else None,
             model.config.color_corrected_metrics,
         )
 
@@ -142,14 +142,28 @@ class GaussianPipeline(VanillaPipeline):
     def get_average_eval_image_metrics(
         self, step: int | None = None, output_path: Path | None = None, get_std: bool = False
     ) -> dict[str, float]:
-        views = self.datamanager.eval_views
+        """ns-eval gives no `step`, and prints no scores itself."""
+        views, levels = self.datamanager.eval_views, self.datamanager.config.eval_downscales
         if not views:
             raise CaptureError(
                 f"{self.datamanager.get_datapath()} has no photos left over to score on; "
                 "train with --pipeline.datamanager.hold-out-every to keep some"
             )
-        scorer, results = self.scorer(), []
-        quiet = step is not None or not CONSOLE.is_terminal
+        if step is not None:
+            return self._mean_scores(self.scorer(), output_path, get_std, quiet=True)
+        # On a CPU, LPIPS takes minutes and the rest a second, so the rest is shown first.
+        early = self.device.type == "cpu" and chosen_network() is not None
+        scores = self._mean_scores(self.scorer(with_lpips=not early), output_path, get_std)
+        print_scores(scores, levels, len(views))
+        if early and self.lpips:
+            scores = self._mean_scores(self.scorer(), None, get_std)
+            print_scores(scores, levels, len(views))
+        return scores
+
+    def _mean_scores(
+        self, scorer: Scorer, output_path: Path | None, get_std: bool, quiet: bool = False
+    ) -> dict[str, float]:
+        views, results, quiet = self.datamanager.eval_views, [], quiet or not CONSOLE.is_terminal
         for index, view in enumerate(track(views, "Scoring", transient=True, disable=quiet)):
             scored = list(scorer.score(view))
             results.append({each.level: each.scores for each in scored})

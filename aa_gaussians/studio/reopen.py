@@ -9,6 +9,7 @@ from aa_gaussians.runs.folder import CONFIG, checkpoints_in, find_checkpoint, re
 from aa_gaussians.studio.compat.config_origin import Origin
 from aa_gaussians.studio.compat.plain_errors import print_input_faults_plainly
 from aa_gaussians.studio.compat.viewer_address import LOOPBACK
+from aa_gaussians.studio.report import print_how_to_resume, warn
 from aa_gaussians.studio.settings import add_missing_fields
 
 if TYPE_CHECKING:
@@ -44,6 +45,9 @@ def reopen(config: GaussianTrainerConfig, origin: Origin) -> None:
 
     if origin.file and origin.command is None:  # a command that shows the run
         print_input_faults_plainly()
+        if not (dataset := config.pipeline.datamanager.location()).exists():
+            warn(f"The run's capture is no longer at {dataset}. To tell the run where it is:")
+            print_how_to_resume(config.method_name, config.get_base_dir(), "--data", "NEW_PLACE")
         models = config.get_checkpoint_dir()
         found = find_checkpoint(models if models.is_dir() else models.parent, config.load_step)
         # With a step, nerfstudio does not list the folder, where any other file would stop it.

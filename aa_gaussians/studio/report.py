@@ -44,8 +44,8 @@ def print_next_commands(folder: Path) -> None:
     say(f"Export it: aa-gaussians export {shlex.quote(str(folder))} scene.ply")
 
 
-def print_how_to_resume(method_name: str, folder: Path) -> None:
-    say(f"ns-train {method_name} --load-config {shlex.quote(str(folder / CONFIG))}")
+def print_how_to_resume(method_name: str, folder: Path, *flags: str) -> None:
+    say(shlex.join(["ns-train", method_name, "--load-config", str(folder / CONFIG), *flags]))
 
 
 def print_scores(scores: dict[str, float], levels: Sequence[int], views: int) -> None:

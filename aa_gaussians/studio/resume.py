@@ -126,7 +126,8 @@ def resume(request: Request) -> tuple[Checkpoint | None, list[str]]:
     source, step = config.load_source(), config.load_step
     config.load_dir = config.load_checkpoint = config.load_step = None
     if path is None:
-        return None, []
+        afresh = f"{config.get_base_dir()} holds no checkpoint, so training starts at step 0"
+        return None, [afresh] if request.reopens else []
     found = checkpoint.read(path)
     saved = _saved_settings(found)
     origin = source and f"{os.path.abspath(source)}{'' if step is None else f' at step {step}'}"

@@ -1,15 +1,25 @@
 """What ns-train prints."""
 
+import os
+import re
 import shlex
+import shutil
+import sys
+from dataclasses import fields
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from nerfstudio.scripts import eval as ns_eval
+from nerfstudio.scripts.viewer import run_viewer
 from PIL import Image
-from runs import train
+from runs import evaluate, train, typed
 
+from aa_gaussians import Recipe
 from aa_gaussians.captures.thumbnails import thumbnail
+from aa_gaussians.runs.folder import find_checkpoint
 from aa_gaussians.runs.forecast import seconds_left
+from aa_gaussians.studio.compat.plain_errors import print_input_faults_plainly
 
 
 def test_the_log_opens_with_the_capture_and_ends_with_scores_and_commands(plain, tmp_path, capsys):
@@ -20,6 +30,52 @@ def test_the_log_opens_with_the_capture_and_ends_with_scores_and_commands(plain,
     view, export = (shlex.split(line.partition(":")[2]) for line in lines[-2:])
     assert view == ["ns-viewer", "--load-config", str(run / "config.yml")]
     assert export == ["aa-gaussians", "export", str(run), "scene.ply"]
+
+
+def test_help_says_what_the_strategy_and_each_rate_will_be(capsys):
+    with pytest.raises(SystemExit):
+        typed("mip-splatting --help")
+    text = " ".join(capsys.readouterr().out.replace("│", " ").split())
+    entries = dict(re.findall(r"--pipeline\.model\.([\w-]+) (.*?)(?= --pipeline|$)", text))
+    assert {"strategy", "means-lr", "opacity-lr"} <= entries.keys()
+    assert not [name for name, entry in entries.items() if "default: None" in entry]
+    (rate,) = (each.metadata["default"] for each in fields(Recipe) if each.name == "opacity_lr")
+    assert f"(default: {rate.ours}" in entries["opacity-lr"]
+
+
+def test_ns_eval_shows_the_quick_scores_before_it_loads_lpips(plain_run, monkeypatch, capsys):
+    printed = []
+
+    def load_lpips(*_):
+        printed.append(capsys.readouterr().out)
+        return lambda image, truth: 0.125
+
+    monkeypatch.setenv("AA_GAUSSIANS_LPIPS", "vgg")
+    monkeypatch.setattr("aa_gaussians.studio.pipeline.Lpips", load_lpips)
+    scores = evaluate(plain_run)
+    assert f"{scores['psnr_d1']:.2f}" in printed[0] and "LPIPS" not in printed[0]
+    assert scores["lpips_d1"] == 0.125 and "0.1250" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [ns_eval, run_viewer])
+@pytest.mark.parametrize("fault", ["does not exist", "cut short"])
+def test_a_moved_dataset_or_a_cut_checkpoint_ends_in_one_line(
+    command, fault, plain, tmp_path, monkeypatch, capsys
+):
+    data = shutil.copytree(plain, tmp_path / "data")
+    run = train(data, tmp_path / "outputs", steps=1)
+    if fault == "cut short":
+        os.truncate(find_checkpoint(run), 5000)
+    else:
+        data.rename(tmp_path / "moved")
+    monkeypatch.setattr(sys, "argv", ["ns-command", f"--load-config={run}/config.yml"])
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    print_input_faults_plainly.cache_clear()
+    with pytest.raises(ValueError) as raised:
+        command.entrypoint()
+    capsys.readouterr()
+    sys.excepthook(raised.type, raised.value, raised.tb)
+    assert re.fullmatch(f"Error: .*{fault}.*\n", capsys.readouterr().err)
 
 
 def test_the_time_left_allows_for_the_growth_to_come():

@@ -82,6 +82,15 @@ def test_a_copied_renamed_or_moved_run_resumes_and_scores_itself(place, copy, or
     assert load_run(place).data == (copy if went_along else original) / "capture"
 
 
+def test_a_run_that_has_lost_its_checkpoint_says_so(copy, capsys):
+    find_checkpoint(RUN).unlink()
+    with pytest.raises(CheckpointError, match="holds no checkpoint"):
+        evaluate(RUN)
+    resume(RUN)
+    assert "holds no checkpoint, so training starts at step 0" in capsys.readouterr().out
+    assert_ends_as_unbroken(RUN)
+
+
 def test_a_dataset_is_found_after_its_project_has_moved(tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     (new / "data/room").mkdir(parents=True)
@@ -92,12 +101,15 @@ def test_a_dataset_is_found_after_its_project_has_moved(tmp_path):
     assert relocated(Path("."), old, RUN, new / RUN) == old
 
 
-def test_a_moved_dataset_is_named_and_data_points_the_run_to_it(copy):
+def test_a_moved_dataset_is_named_and_data_points_the_run_to_it(copy, capsys):
     resume(RUN)
     Path("capture").rename("moved")
     with pytest.raises(ValueError, match="capture does not exist"):
         evaluate(RUN)
-    typed(f"{IN_PLACE} --data moved")
+    remedy = capsys.readouterr().out.split("where it is:\nns-train ")[1].splitlines()[0]
+    with pytest.raises(SystemExit, match=r"capture does not exist.*--data"):
+        resume(RUN)
+    typed(remedy.replace("NEW_PLACE", "moved"))
     assert evaluate(RUN)["psnr"] > 10
 
 
