@@ -13,7 +13,7 @@ import numpy as np
 import pycolmap
 
 from aa_gaussians.prepare.pairs import Pair, likeness_of
-from aa_gaussians.prepare.progress import stage
+from aa_gaussians.prepare.progress import following, stage
 from aa_gaussians.prepare.stills import Still, mask_path
 
 _WORKING_SIDE = 1600
@@ -80,23 +80,23 @@ class Features:
             )
 
     def match(self, pairs: set[Pair], title: str) -> None:
-        # COLMAP indexes a pair's second photo, anew in each batch, at the cost of several matches.
-        # A check in the other direction would index both, and RANSAC rejects what it would.
-        new = sorted(pairs - self.tried, key=lambda pair: pair[::-1])
+        """All in one call, as each call indexes its photos anew, at the cost of four pairs each."""
+        new = sorted(pairs - self.tried)
         self.tried |= pairs
+        lines = (f"{self.stills[a].name} {self.stills[b].name}\n" for a, b in new)
+        self._pair_list.write_text("".join(lines), encoding="utf-8")
         matching = pycolmap.FeatureMatchingOptions(num_threads=self.threads)
-        matching.sift.cross_check = False
         listed = pycolmap.ImportedPairingOptions(match_list_path=self._pair_list)
         checking = pycolmap.TwoViewGeometryOptions()
         checking.ransac.random_seed = 0
-        with stage(title, len(new)) as advance:
-            for some in _batches(new, 64 * self.threads):
-                lines = (f"{self.stills[a].name} {self.stills[b].name}\n" for a, b in some)
-                self._pair_list.write_text("".join(lines), encoding="utf-8")
-                pycolmap.match_image_pairs(
-                    self.database, matching, listed, checking, pycolmap.Device.cpu
-                )
-                advance(len(some))
+        with (
+            pycolmap.Database.open(self.database) as database,
+            stage(title, len(new)) as advance,
+            following(database.num_matched_image_pairs, advance),
+        ):
+            pycolmap.match_image_pairs(
+                self.database, matching, listed, checking, pycolmap.Device.cpu
+            )
 
     def share_with_parallax(self) -> float | None:
         """Of the pairs that match, the share that show depth. None if no pair matches."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-_SECONDS_PER_LINE = 10.0
+_SECONDS_PER_LINE, _SECONDS_PER_LOOK = 10.0, 0.5
 
 Advance = Callable[[int], None]
 
@@ -35,3 +36,22 @@ def stage(title: str, total: int) -> Iterator[Advance]:
 
         yield advance
     print(f"{title}: done in {time.monotonic() - start:.0f} s", flush=True)
+
+
+@contextmanager
+def following(count: Callable[[], int], advance: Advance) -> Iterator[None]:
+    """Advances a stage as `count` grows, during a native call that reports nothing itself."""
+    finished = threading.Event()
+
+    def watch(seen: int) -> None:
+        while not finished.wait(_SECONDS_PER_LOOK):
+            before, seen = seen, count()
+            advance(seen - before)
+
+    watcher = threading.Thread(target=watch, args=(count(),))
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
