@@ -1,4 +1,4 @@
-"""Trains on 3,000 photos of 1920x1080 (19 GB decoded) and reports the peak host memory.
+"""Trains on 3,000 photos of 1920x1080 (19 GB decoded), and reports start-up time and peak memory.
 
 python benchmarks/large_capture.py [--steps 3200]
 """
@@ -15,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import plyfile
+import psutil
 import torch
 import tyro
 from PIL import Image
 
 from aa_gaussians.demo.scene import orbit, surface_points, trace
-from aa_gaussians.runs.checkpoint import load_run
 
 SEED_POINTS = 5000
 
@@ -46,19 +46,34 @@ def write_capture(folder: Path, photos: int, distinct: int) -> None:
     (folder / "transforms.json").write_text(json.dumps(listing | {"frames": frames}))
 
 
-def main(photos: int = 3000, steps: int = 3200, distinct: int = 60) -> None:
+def train(data: Path, output: Path, steps: int) -> None:
+    flags = ["--data", data, "--output-dir", output, "--max-num-iterations", str(steps)]
+    command = [Path(sys.executable).with_name("ns-train"), "mip-splatting", *flags]
+    start, first_report = time.perf_counter(), None
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            if first_report is None and line.startswith("Step "):
+                first_report = time.perf_counter() - start, sum(process.cpu_times()[:2])
+    if process.returncode or first_report is None:
+        sys.exit("Training failed")
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print("First line of progress: {:.1f} s ({:.1f} CPU s)".format(*first_report))
+    print(f"In all: {time.perf_counter() - start:.0f} s ({sum(usage[:2]):.0f} CPU s)")
+    print(f"Peak memory: {peak / 1e9:.2f} GB")
+
+
+def main(
+    photos: int = 3000, steps: int = 3200, distinct: int = 60, keep: Path | None = None
+) -> None:
+    """`keep` is a folder to write the capture into, or to take it from if it is there."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_capture(folder, photos, distinct)
-        flags = ["--data", name, "--output-dir", name, "--max-num-iterations", str(steps)]
-        start = time.perf_counter()
-        ns_train = Path(sys.executable).with_name("ns-train")
-        subprocess.run([ns_train, "mip-splatting", *flags], check=True)
-        seconds = time.perf_counter() - start
-        count = len(load_run(next(folder.glob("*/*/*/config.yml"))).scene)
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit
-    print(f"{seconds:.0f} s, peak memory {peak / 1e9:.2f} GB, {SEED_POINTS} -> {count} Gaussians")
+        data = keep or Path(name, "capture")
+        if not (data / "transforms.json").exists():
+            data.mkdir(parents=True, exist_ok=True)
+            write_capture(data, photos, distinct)
+        train(data, Path(name, "outputs"), steps)
 
 
 if __name__ == "__main__":

@@ -155,3 +155,15 @@ def test_a_mask_with_its_own_rotation_lines_up(photos, masks, calibrated, tmp_pa
     w, h = (WIDTH, HEIGHT) if calibrated == "as shown" else Image.open(tmp_path / "a.png").size
     pixels, mask = listed(tmp_path, own={"mask_path": "m.png"}, w=w, h=h).read()
     assert mask.shape == (h, w) and np.array_equal(mask, pixels[..., 0] > 0)
+
+
+def test_a_smaller_mask_and_depth_map_line_up_with_the_photo(tmp_path):
+    millimetres = np.zeros((HEIGHT // 4, WIDTH // 4), np.uint16)
+    millimetres[:3, :5] = 2500
+    Image.fromarray(millimetres).save(tmp_path / "d.png")
+    Image.fromarray(millimetres > 0).save(tmp_path / "m.png")
+    photo = listed(tmp_path, own={"mask_path": "m.png", "depth_file_path": "d.png"})
+    inside = np.zeros((HEIGHT, WIDTH), bool)
+    inside[:12, :20] = True
+    assert np.array_equal(photo.read()[1], inside)
+    assert np.allclose(photo.read_depth(), inside * 2.5 * read_capture(tmp_path).scale)
