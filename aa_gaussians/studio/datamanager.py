@@ -69,6 +69,9 @@ class PhotoDataManagerConfig(FullImageDatamanagerConfig):
     train_cameras_sampling_strategy: Suppress[Any] = "random"
     train_cameras_sampling_seed: Suppress[int] = 0
     fps_reset_every: Suppress[int] = 0
+    dataloader_num_workers: Suppress[int] = 0
+    prefetch_factor: Suppress[None] = None
+    cache_compressed_images: Suppress[bool] = False
 
     reading = _Reading()  # not a field, so neither a flag nor a part of config.yml
 
