@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from aa_gaussians.captures import colmap
+from aa_gaussians.captures.alignment import UNRECORDED_SWAP, similarity_between
 from aa_gaussians.captures.calibration import lens_from_keys
 from aa_gaussians.captures.colmap_files import ModelFiles
 from aa_gaussians.captures.finder import Finder, listed_path
@@ -20,10 +20,6 @@ from aa_gaussians.captures.options import Orientation
 from aa_gaussians.captures.point_clouds import read_ply_points
 
 _SPLIT_NAMES = {"train": "train", "val": "val", "validation": "val", "test": "test"}
-_UNRECORDED_SWAP = np.array([[0.0, 1, 0, 0], [1, 0, 0, 0], [0, 0, -1, 0], [0, 0, 0, 1]])
-"""What ns-process-data did to a COLMAP model before it began to record `applied_transform`."""
-_AGREEMENT = 0.02
-"""Two sets of cameras are the same if most agree to this share of their spread."""
 
 
 def list_transforms(path: Path, finder: Finder, as_listed: bool, assume_swap: bool) -> Listing:
@@ -56,7 +52,7 @@ def list_transforms(path: Path, finder: Finder, as_listed: bool, assume_swap: bo
         except (ValueError, TypeError, IndexError) as error:
             raise CaptureError(f"{path} has an unusable applied_transform: {error}") from error
     elif (folder / "colmap/sparse/0").exists() and (assume_swap or _was_swapped(folder, entries)):
-        applied = _UNRECORDED_SWAP.copy()
+        applied = UNRECORDED_SWAP.copy()
         listing.notes.append(Note("Exports take the axes of the model in colmap/sparse"))
     applied[:3] *= keys.get("applied_scale", 1.0)
     listing.listed_from_dataset = applied
@@ -134,17 +130,17 @@ def _named(
 
 def _was_swapped(folder: Path, entries: list[Entry]) -> bool:
     try:
-        found = _similarity(colmap.largest(colmap.models_in(folder))[1], entries)
+        found = similarity_between(colmap.largest(colmap.models_in(folder))[1], entries)
     except (CaptureError, IndexError):  # no usable model, and so no other axes to go back to
         return False
-    return found is not None and np.allclose(found[:3, :3], _UNRECORDED_SWAP[:3, :3], atol=0.01)
+    return found is not None and np.allclose(found[:3, :3], UNRECORDED_SWAP[:3, :3], atol=0.01)
 
 
 def _points_of_model(
     models: list[ModelFiles], entries: list[Entry], recorded: np.ndarray | None
 ) -> Points | Note:
     model, images, _ = colmap.largest(models)
-    found = _similarity(images, entries)
+    found = similarity_between(images, entries)
     similarity = recorded if found is None else found
     if similarity is None:
         return Note(
@@ -152,34 +148,3 @@ def _points_of_model(
             warning=True,
         )
     return colmap.points_of(model, similarity)
-
-
-def _similarity(images: list[colmap.ColmapImage], entries: list[Entry]) -> np.ndarray | None:
-    """The [4, 4] that takes a model's cameras to the listed ones of the same names, if any does."""
-    names = [image.name.replace("\\", "/") for image in images]
-    by_name = dict(zip(names, colmap.poses_of(images), strict=True))
-    pairs = []
-    for entry in entries:
-        endings = ("/".join(entry.path.parts[-count:]) for count in (3, 2, 1))
-        pose = next((by_name[name] for name in endings if name in by_name), None)
-        if pose is not None and np.isfinite(pose).all() and entry.path.is_file():
-            pairs.append((pose, entry.pose()))
-    if len(pairs) < 3:
-        return None
-    theirs, ours = np.array(pairs).swapaxes(0, 1)
-    turns = ours[:, :3, :3] @ theirs[:, :3, :3].swapaxes(1, 2)
-    if (np.linalg.det(turns) <= 0).any():
-        return None
-    rotation = Rotation.from_matrix(np.median(turns, axis=0)).as_matrix()
-    source, target = theirs[:, :3, 3] @ rotation.T, ours[:, :3, 3]
-    before, after = (  # medians throughout, so that a stray camera changes nothing
-        np.median(np.linalg.norm(each - np.roll(each, len(each) // 2, axis=0), axis=1))
-        for each in (source, target)
-    )
-    if not before:
-        return None
-    shifts = target - source * after / before
-    shift = np.median(shifts, axis=0)
-    if np.median(np.linalg.norm(shifts - shift, axis=1)) > _AGREEMENT * after:
-        return None
-    return np.vstack([np.column_stack([rotation * after / before, shift]), [0, 0, 0, 1]])

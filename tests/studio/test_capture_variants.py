@@ -210,11 +210,21 @@ def test_cameras_and_points_come_from_one_model(text_has_points, copy, originals
     assert_same(read_capture(folder), read_capture(moved if text_has_points else originals["bin"]))
 
 
-@pytest.mark.parametrize("place", [{}, {"scale": 0.2, "offset": (5, 0, 1)}], ids=["same", "other"])
-def test_transforms_beside_a_colmap_model_get_seeds_that_line_up(place, copy, plain, tmp_path):
+ELSEWHERE = {"scale": 0.2, "offset": (5, 0, 1)}
+MODELS_BESIDE = {  # the photos in the model, their place, and whether they have the listed names
+    "in the same coordinates": (slice(None), {}, True),
+    "the same, but fewer and renamed": (slice(None, 3, -1), {}, False),
+    "in other coordinates": (slice(15), ELSEWHERE, True),
+    "in others, and renamed in order": (slice(None), ELSEWHERE, False),
+}
+
+
+@pytest.mark.parametrize("case", MODELS_BESIDE)
+def test_transforms_beside_a_colmap_model_get_seeds_that_line_up(case, copy, plain, tmp_path):
+    chosen, place, same_names = MODELS_BESIDE[case]
     folder = edit_listing(copy("json"), lambda listing: listing.pop("ply_file_path"))
-    model = write_colmap(tmp_path / "model", shots(), ".txt", **place)
-    for number in range(1, 21):  # the listing counts its photos from 0
+    model = write_colmap(tmp_path / "model", shots()[chosen], ".txt", **place)
+    for number in range(1, 21) if same_names else ():  # the listing counts its photos from 0
         edit_text(
             model / MODEL / "images.txt",
             lambda text, n=number: text.replace(f" {n:03d}.png", f" {n - 1:03d}.png"),
@@ -223,9 +233,10 @@ def test_transforms_beside_a_colmap_model_get_seeds_that_line_up(place, copy, pl
     assert_same(read_capture(folder), read_capture(plain))
 
 
-def test_a_colmap_model_of_other_cameras_gives_no_seeds(copy, originals):
+def test_a_colmap_model_of_other_cameras_gives_no_seeds(copy, tmp_path):
     folder = edit_listing(copy("json"), lambda listing: listing.pop("ply_file_path"))
-    shutil.copytree(originals["bin"] / "sparse", folder / "colmap/sparse")
+    model = write_colmap(tmp_path / "model", shots()[::-1], ".bin", **ELSEWHERE)
+    shutil.copytree(model / "sparse", folder / "colmap/sparse")
     capture = read_capture(folder)
     assert capture.seed_points() == (None, None)
     assert "whose cameras do not match" in log(capture)
