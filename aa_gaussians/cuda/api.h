@@ -68,10 +68,9 @@ struct Features {
 
 struct Output {
   Image image;
-  Features features;      // only where shrink is 1
-  bool keep;              // a backward pass may follow
-  int shrink;             // divides kTile; the image is the mean of that many pixels squared
-  const uint8_t* wanted;  // a flag for each tile, or null; the others get only the background
+  Features features;  // only where shrink is 1
+  bool keep;          // a backward pass may follow
+  int shrink;         // divides kTile; the image is the mean of that many pixels squared
 };
 
 constexpr float kBeta1 = 0.9f, kBeta2 = 0.999f;  // Adam's

@@ -153,22 +153,18 @@ class BoundRasterizer {
         })) {}
 
   void forward(const BoundContext& context, const BoundScene& scene, const View& view,
-               const BoundImage& image, bool keep, int shrink, nb::handle wanted,
-               const BoundFeatures* features) {
+               const BoundImage& image, bool keep, int shrink, const BoundFeatures* features) {
     if (shrink < 1 || kTile % shrink || view.width % shrink || view.height % shrink ||
         ((keep || features) && shrink > 1)) {
       throw std::invalid_argument(
           "shrink must divide a tile and the image, and has neither gradients nor features");
     }
-    const size_t tiles = size_t(divide_up(view.width, kTile)) * divide_up(view.height, kTile);
-    const Array<uint8_t> flags(wanted);
     kept_count_ = -1;
     pixels_ = size_t(view.width) * view.height;
     const nb::gil_scoped_release release;
     rasterizer_->forward(context, scene.scene, view,
                          {image.of_size(pixels_ / (shrink * shrink)),
-                          BoundFeatures::of(features, scene.scene.count, pixels_), keep, shrink,
-                          flags.optional(tiles, "wanted")});
+                          BoundFeatures::of(features, scene.scene.count, pixels_), keep, shrink});
     if (keep) kept_count_ = scene.scene.count;
   }
 
@@ -331,7 +327,7 @@ void bind(nb::module_& m) {
   nb::class_<BoundRasterizer>(m, "Rasterizer")
       .def(nb::init<nb::callable>())
       .def("forward", &BoundRasterizer::forward, "context"_a, "scene"_a, "view"_a, "image"_a,
-           "keep"_a, "shrink"_a = 1, "wanted"_a = nb::none(), "features"_a = nb::none())
+           "keep"_a, "shrink"_a = 1, "features"_a = nb::none())
       .def("backward", &BoundRasterizer::backward, "context"_a, "scene"_a, "image"_a, "gradient"_a,
            "into"_a, "statistics"_a.none(), "view_gradients"_a.none(), "screen"_a = nb::none(),
            "features"_a = nb::none(), "d_features"_a = nb::none())

@@ -47,15 +47,20 @@ struct PixelOrder {
           count += size;
         }
         counts[row] = count;
-        Real* weights =
-            worker.listed_weights.reserve(weight_count + count, weight_count) + weight_count;
         PixelValue value;
+        Real* weights = nullptr;
+        if (output.features.channels) {
+          weights =
+              worker.listed_weights.reserve(weight_count + count + 1, weight_count) + weight_count;
+          weight_count += count;
+        }
         for (uint32_t i = 0; i < count; ++i) {
-          weights[i] = layers.weight_of(layers[i]);
-          value.add(weights[i], splat_in<Method>(lists.splats()[list[i]]).colour, layers[i].depth);
+          const auto& splat = splat_in<Method>(lists.splats()[list[i]]);
+          const Real weight = layers.weight_of(layers[i]);
+          value.add(weight, splat.colour, Method::depth_at(splat, layers[i].order));
+          if (weights) weights[i] = weight;
         }
         values[cell] = value;
-        if (output.features.channels) weight_count += count;
       }
       if (output.keep || output.features.channels) record(counts, list, worker);
     }
@@ -88,17 +93,18 @@ struct PixelOrder {
         for (uint32_t i = first; i < first + kGroup; ++i) {
           Layer& layer = layers[i];
           const uint32_t rank = list[std::min(i, count - 1)];
-          Real worth = gradient.worth(splat_in<Method>(splats[rank]).colour, layer.depth);
+          const auto& splat = splat_in<Method>(splats[rank]);
+          Real worth = gradient.worth(splat.colour, Method::depth_at(splat, layer.order));
           if (kFull && worths) worth += worths[index(rank, cell)];
-          layer.value[Sum::kSlot] = layers.weight_of(layer) * worth;
+          layer.own = layers.weight_of(layer) * worth;
         }
         total = layers.sum_group(first / kGroup, total);
       }
       for (uint32_t i = 0; i < count; ++i) {
         const Layer& layer = layers[i];
-        const Real own = layer.value[Sum::kSlot], behind = total - layer.front[Sum::kSlot] - own;
+        const Real behind = total - layer.earlier - layer.own;
         found[index(list[i], cell)] =
-            fragment_gradient(layer.alpha, layers.weight_of(layer), own, behind);
+            fragment_gradient(layer.alpha, layers.weight_of(layer), layer.own, behind);
       }
     });
     typename Method::Pixel pixels[kCells];

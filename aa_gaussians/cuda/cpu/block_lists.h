@@ -3,6 +3,7 @@
 // never read.
 #pragma once
 
+#include "cpu/sorting_network.h"
 #include "cpu/tile.h"
 
 namespace aag {
@@ -14,33 +15,52 @@ AAG_FN int cell_of(int block, int row) {
   return (block / kCellsAcross * kCellsPerBlock + row) * kCellsAcross + block % kCellsAcross;
 }
 
-constexpr uint32_t kQueue = 64;
+// Takes a list in by halves, and gives out its nearer half each time. A key is a depth whose low
+// bits say where its rank is kept, so only keys are sorted.
+class DepthQueue {
+ public:
+  static constexpr uint32_t kSize = 64, kHalf = kSize / 2;
 
-// Each entry's place is the number of smaller keys. Their low bits make the keys distinct.
-inline void sort_queue(uint32_t* ranks, uint32_t count, const float* depths) {
-  alignas(64) float keys[kQueue];
-  uint32_t unsorted[kQueue];
-  std::fill_n(keys, kQueue, INFINITY);
-  for (uint32_t i = 0; i < count; ++i) {
-    uint32_t bits;
-    std::memcpy(&bits, depths + (unsorted[i] = ranks[i]), sizeof bits);
-    bits = (bits & ~(kQueue - 1)) | i;
-    std::memcpy(keys + i, &bits, sizeof bits);
-  }
-  constexpr int kVectors = kQueue / kLanes;
-  Real own[kVectors], smaller[kVectors];
-  AAG_UNROLL for (int v = 0; v < kVectors; ++v) {
-    own[v] = Real::load(keys + v * kLanes), smaller[v] = 0.f;
-  }
-  for (uint32_t i = 0; i < count; ++i) {
-    AAG_UNROLL for (int v = 0; v < kVectors; ++v) {
-      smaller[v] = add_where(own[v] > keys[i], smaller[v], 1.f);
+  // Sorts the start of a list of `count` in place, and returns how much of it is settled. Unless
+  // `fresh`, the list's first half has been taken in already.
+  AAG_APART uint32_t advance(uint32_t* ranks, const uint32_t* depths, uint32_t count, bool fresh) {
+    Real *nearer = keys_, *farther = keys_ + kVectors;
+    if (fresh) {
+      for (uint32_t v = 0; v < 2 * kVectors; ++v) keys_[v] = as_real(lane_index() + v * kLanes);
+      take_in(farther, ranks, depths, count);
+      if (count <= kHalf) return give_out(farther, ranks, count);
     }
+    take_in(nearer, ranks + kHalf, depths + kHalf, count - kHalf);
+    merge_halves<kSize>(keys_);
+    return give_out(nearer, ranks, count > kSize ? kHalf : count);
   }
-  uint32_t places[kQueue];
-  AAG_UNROLL for (int v = 0; v < kVectors; ++v) to_integer(smaller[v]).store(places + v * kLanes);
-  for (uint32_t i = 0; i < count; ++i) ranks[places[i]] = unsorted[i];
-}
+
+ private:
+  static constexpr uint32_t kVectors = kHalf / kLanes;
+
+  // The new keys take over the places of those in `half`.
+  AAG_FN void take_in(Real* half, const uint32_t* ranks, const uint32_t* depths, uint32_t count) {
+    uint32_t places[kHalf];
+    AAG_UNROLL for (uint32_t v = 0; v < kVectors; ++v) {
+      const Bits place = as_bits(half[v]) & Bits(kSize - 1);
+      const Real depth = select(to_real(lane_index() + v * kLanes) < float(count),
+                                as_real(Bits::load(depths + v * kLanes)), 1.1f * kHuge);
+      half[v] = as_real((as_bits(depth) & Bits(~(kSize - 1))) | place);
+      place.store(places + v * kLanes);
+    }
+    sort_values<kHalf>(half);
+    for (uint32_t i = 0; i < kHalf; ++i) ranks_[places[i]] = ranks[i];
+  }
+
+  AAG_FN uint32_t give_out(const Real* keys, uint32_t* ranks, uint32_t count) const {
+    const uint32_t* bits = reinterpret_cast<const uint32_t*>(keys);
+    for (uint32_t i = 0; i < count; ++i) ranks[i] = ranks_[bits[i] % kSize];
+    return count;
+  }
+
+  Real keys_[2 * kVectors];
+  uint32_t ranks_[kSize];
+};
 
 template <class Method>
 class BlockLists {
@@ -50,8 +70,8 @@ class BlockLists {
         // An odd number of cache lines, so that the lists do not compete for one cache set.
         stride_(((divide_up(tile.size, kRowFloats) + 1) | 1) * size_t(kRowFloats)),
         splats_(worker.splats.reserve(stride_)),
-        lists_(worker.lists.reserve(kBlocks * stride_)),
-        depths_(worker.depths.reserve(kBlocks * stride_)) {}
+        lists_(worker.lists.reserve(kBlocks * stride_ + kQueue)),
+        depths_(worker.depths.reserve(kBlocks * stride_ + kQueue)) {}
 
   uint32_t dealt() const { return dealt_; }
   uint32_t* list(int block) const { return lists_ + block * stride_; }  // of ranks
@@ -63,13 +83,13 @@ class BlockLists {
     if (settled > used) return settled;
     while (sizes_[block] <= settled + kQueue && dealt_ < tile_.size) deal(block / kCellsAcross);
     const uint32_t waiting = sizes_[block] - settled;
-    if (waiting)
-      sort_queue(list(block) + settled, std::min(waiting, kQueue), depths_ + block * stride_);
-    return settled += waiting > kQueue ? kQueue / 2 : waiting;
+    if (waiting == 0) return settled;
+    const size_t at = block * stride_ + settled;
+    return settled += queue_.advance(lists_ + at, depths_ + at, waiting, settled == 0);
   }
 
  private:
-  static constexpr uint32_t kBatch = 64;
+  static constexpr uint32_t kBatch = 64, kQueue = DepthQueue::kSize;
 
   // Blocks are blended in order, so rows before `first_row` need no more.
   AAG_APART void deal(int first_row) {
@@ -89,9 +109,10 @@ class BlockLists {
           const Rect rect =
               centres(tile_.left + column * kBlock, tile_.top + row * kBlock, kBlock, kBlock);
           const Reach reach = Method::reach(splats, view, rect);
-          depth_key<true>(reach, 0.f).store(depths_ + block * stride_ + first);
-          sizes_[block] += list_lanes((lanes_of(reach.hit) & present) | forced, first,
-                                      list(block) + sizes_[block]);
+          const unsigned hits = (lanes_of(reach.hit) & present) | forced;
+          const size_t end = block * stride_ + sizes_[block];
+          keep_lanes(hits, as_bits(depth_key<true>(reach, 0.f)), depths_ + end);
+          sizes_[block] += list_lanes(hits, first, lists_ + end);
         }
       }
     }
@@ -101,8 +122,8 @@ class BlockLists {
   const Tile& tile_;
   const size_t stride_;
   Row* splats_;
-  uint32_t* lists_;
-  float* depths_;
+  uint32_t *lists_, *depths_;  // the second has the bits of floats
+  DepthQueue queue_;           // of the block that is being blended
   uint32_t dealt_ = 0, sizes_[kBlocks] = {}, settled_[kBlocks] = {};
 };
 

@@ -78,8 +78,7 @@ struct alignas(64) Worker {
   // Scratch.
   Buffer<Entry> sorting[2];
   Buffer<Row> splats, sums;
-  Buffer<uint32_t> lists, first_fragments;
-  Buffer<float> depths;
+  Buffer<uint32_t> lists, depths, first_fragments;
   Buffer<Real> layers, weights, listed_weights, channels;
   Buffer<FragmentGradient> fragments;
 };

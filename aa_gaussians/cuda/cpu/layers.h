@@ -15,8 +15,8 @@ constexpr int kMaxLag = 32;  // groups; deeper inversions blend in the list's or
 // One entry of the list, in all of a cell's pixels.
 struct Layer {
   Real order;  // 0 where there is no fragment
-  Real alpha, depth;
-  Real value[2], front[2];  // for each Scan: what it combines, and that of all in front
+  Real alpha, transmittance;
+  Real own, earlier;  // weight x worth, and that of all in front; only for the backward pass
 };
 
 struct alignas(sizeof(Real)) Group {
@@ -27,24 +27,26 @@ struct alignas(sizeof(Real)) Group {
 };
 
 struct Product {
-  static constexpr int kSlot = 0;
+  static constexpr auto kFront = &Layer::transmittance;
+  AAG_FN static Real value(const Layer& layer) { return 1.f - layer.alpha; }
   AAG_FN static Real inverse(Real a) { return 1.f / a; }
   AAG_FN static Real combine(Real a, Real b) { return a * b; }
   AAG_FN static Real combine_where(Mask m, Real a, Real b) { return multiply_where(m, a, b); }
 };
 
 struct Sum {
-  static constexpr int kSlot = 1;
+  static constexpr auto kFront = &Layer::earlier;
+  AAG_FN static Real value(const Layer& layer) { return layer.own; }
   AAG_FN static Real inverse(Real a) { return -a; }
   AAG_FN static Real combine(Real a, Real b) { return a + b; }
   AAG_FN static Real combine_where(Mask m, Real a, Real b) { return add_where(m, a, b); }
 };
 
-// Sets `front` for group g, and corrects it in the earlier layers that lie behind one of its own.
-// `total` is all earlier groups combined, and is returned with this one added.
+// Combines what is in front of each layer of group g, and corrects that in the earlier layers that
+// lie behind one of its own. `total` is all earlier groups combined, and is returned with this one
+// added.
 template <class Scan>
 AAG_FN Real scan_group(Group* groups, int g, Real total) {
-  constexpr int kSlot = Scan::kSlot;
   Group& group = groups[g];
   Layer* rivals[kMaxLag * kGroup + 1];
   int rival_count = 0;
@@ -69,7 +71,7 @@ AAG_FN Real scan_group(Group* groups, int g, Real total) {
                            return first_front;
                          };
   AAG_UNROLL for (int i = 0; i < kGroup; ++i) {
-    order[i] = group.layers[i].order, value[i] = group.layers[i].value[kSlot], front[i] = total;
+    order[i] = group.layers[i].order, value[i] = Scan::value(group.layers[i]), front[i] = total;
     total = Scan::combine(total, value[i]);
   }
   AAG_UNROLL for (int i = 0; i < kGroup - 1; ++i) {
@@ -77,9 +79,9 @@ AAG_FN Real scan_group(Group* groups, int g, Real total) {
   }
   for (int r = 0; r < rival_count; ++r) {
     Layer& rival = *rivals[r];
-    rival.front[kSlot] = trade(rival.order, rival.value[kSlot], rival.front[kSlot], 0);
+    rival.*Scan::kFront = trade(rival.order, Scan::value(rival), rival.*Scan::kFront, 0);
   }
-  AAG_UNROLL for (int i = 0; i < kGroup; ++i) group.layers[i].front[kSlot] = front[i];
+  AAG_UNROLL for (int i = 0; i < kGroup; ++i) group.layers[i].*Scan::kFront = front[i];
   return total;
 }
 
@@ -96,7 +98,7 @@ class Layers {
   AAG_FN Layer& operator[](uint32_t i) const { return groups_[i / kGroup].layers[i % kGroup]; }
   AAG_FN bool open() const { return idle_groups_ < patience_; }
   AAG_FN static Real weight_of(const Layer& layer) {
-    return blend_weight(layer.alpha, layer.front[Product::kSlot] * (1 / kUnit));
+    return blend_weight(layer.alpha, layer.transmittance * (1 / kUnit));
   }
   AAG_FN Real sum_group(int g, Real total) const { return scan_group<Sum>(groups_, g, total); }
 
@@ -110,21 +112,20 @@ class Layers {
     Real nearest = kHuge, farthest = g > 0 ? groups_[g - 1].farthest : 0.f;
     const typename Method::Pixel pixels = pixels_;
     const Real horizon = horizon_;
-    Real alphas[kGroup], depths[kGroup], orders[kGroup];
+    Real alphas[kGroup], orders[kGroup];
     AAG_UNROLL for (uint32_t i = 0; i < kGroup; ++i) {
       const auto& splat = splat_in<Method>(splats_[ranks[std::min(i, count - 1)]]);
       const auto fragment = Method::evaluate(splat, pixels);
-      alphas[i] = fragment.alpha, depths[i] = fragment.depth;
+      alphas[i] = fragment.alpha;
       orders[i] = Method::order(splat, pixels, fragment);
     }
     for (uint32_t i = count; i < kGroup; ++i) alphas[i] = 0.f;
     AAG_UNROLL for (uint32_t i = 0; i < kGroup; ++i) {
       const Real order = max(orders[i], floor);
       const Mask hit = alphas[i] >= kMinAlpha && order < horizon;
-      const Real alpha = select(hit, min(alphas[i], kMaxAlpha), 0.f);
       Layer& layer = group.layers[i];
       layer.order = select(hit, order, 0.f);
-      layer.alpha = alpha, layer.depth = depths[i], layer.value[Product::kSlot] = 1.f - alpha;
+      layer.alpha = select(hit, min(alphas[i], kMaxAlpha), 0.f);
       nearest = select(hit, min(nearest, order), nearest);
       farthest = max(farthest, layer.order);
     }

@@ -63,11 +63,6 @@ class Binner {
       kept_count +=
           list_lanes(view.culling ? lanes_of(reach.hit) & present : present, i, kept + kept_count);
     }
-    if (const uint8_t* wanted = frame_.output.wanted) {
-      kept_count =
-          std::remove_if(kept, kept + kept_count, [&](uint32_t i) { return !wanted[tiles[i]]; }) -
-          kept;
-    }
     Chunk::Found* found = chunk_.found.reserve(chunk_.count + kept_count, chunk_.count);
     found += chunk_.count;
     for (int k = 0; k < kept_count; ++k) {

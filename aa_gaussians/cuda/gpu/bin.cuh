@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kBinThreads)
     const Packed<Method> packed = splats_of<Method>(frame)[gaussian];
     const Reach reach =
         Method::reach(packed.splat, frame.view, centres(x * kTile, y * kTile, kTile, kTile));
-    if ((reach.hit || !frame.view.culling) && (!frame.output.wanted || frame.output.wanted[tile])) {
+    if (reach.hit || !frame.view.culling) {
       key = uint32_t(tile) << depth_bits;
       if (Method::kSortsPixels) key |= short_depth(reach.depth, depth_bits);
     }

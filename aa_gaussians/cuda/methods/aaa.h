@@ -30,12 +30,14 @@ struct Aaa {
     return {{m[0][0], m[0][1], m[0][2]}, {m[1][0], m[1][1], m[1][2]}, {m[2][0], m[2][1], m[2][2]}};
   }
 
-  struct Pixel : Vec3 {  // the ray
+  struct Pixel {  // the ray
+    Real x, y;
+    static constexpr float z = 1;
     float near;
   };
 
   AAG_FN static Pixel pixel(const View& view, Real x, Real y) {
-    return {{(x - view.cx) * (1 / view.fx), (y - view.cy) * (1 / view.fy), 1.f}, view.near};
+    return {(x - view.cx) * (1 / view.fx), (y - view.cy) * (1 / view.fy), view.near};
   }
 
   struct Frame {
@@ -148,17 +150,22 @@ struct Aaa {
     Real per_squared, sine_squared;
   };
 
-  AAG_FN static Fragment evaluate(const Splat<float>& s, Pixel ray) {
+  template <class Ray>
+  AAG_FN static Fragment evaluate(const Splat<float>& s, Ray ray) {
     const Vec3 a = {ray.z * s.map[0][2] + ray.x * s.map[0][0] + ray.y * s.map[0][1],
                     ray.z * s.map[1][2] + ray.x * s.map[1][0] + ray.y * s.map[1][1],
                     ray.z * s.map[2][2] + ray.x * s.map[2][0] + ray.y * s.map[2][1]};
-    const Real across = a.x * a.x + a.y * a.y, per_squared = 1.f / (across + a.z * a.z + kTiny);
+    const Real across = a.x * a.x + a.y * a.y, per_squared = 1.f / (across + (a.z * a.z + kTiny));
     const Real depth = a.z * per_squared, sine_squared = across * per_squared;
     return {select(depth > ray.near, exp2_of_small(s.log2_opacity - sine_squared * s.falloff), 0.f),
             depth, a, per_squared, sine_squared};
   }
 
-  AAG_FN static Real order(const Splat<float>&, Pixel, const Fragment& f) { return f.depth; }
+  template <class Ray>
+  AAG_FN static Real order(const Splat<float>&, Ray, const Fragment& f) {
+    return f.depth;
+  }
+  AAG_FN static Real depth_at(const Splat<float>&, Real order) { return order; }
 
   // The moments, up to the second, of the offset from the centre to the ray's best point. That
   // point is a maximum, so its own movement has no first-order effect on alpha.

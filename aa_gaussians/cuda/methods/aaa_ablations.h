@@ -33,6 +33,7 @@ struct AaaFlat : Mip {
   AAG_FN static Real order(const Splat<float>& s, Pixel p, const Fragment&) {
     return max(s.depth + (p.x - s.x) * s.depth_slope[0] + (p.y - s.y) * s.depth_slope[1], kTiny);
   }
+  AAG_FN static Real depth_at(const Splat<float>& s, Real) { return s.depth; }
 };
 
 }  // namespace aag

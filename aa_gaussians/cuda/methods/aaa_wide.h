@@ -43,6 +43,10 @@ struct AaaWide : Aaa {
     return {u * sinc, v * sinc, cosine(angle)};
   }
 
+  struct Pixel : Vec3 {
+    float near;
+  };
+
   // Pixels beyond the whole sphere get the zero ray, which meets nothing.
   AAG_FN static Pixel pixel(const View& view, Real x, Real y) {
     Mask exists;

@@ -7,7 +7,8 @@
 //   pixel, evaluate   a Splat at a pixel to a Fragment, which starts with alpha and depth
 //   differentiate     a Fragment's kSums terms; returns its pull on the screen, in pull_unit
 //   prepare_backward  the sums of those terms to a ShapeGradient
-//   kSortsPixels      whether each pixel blends by its own `order`, not by the centres' depth
+//   kSortsPixels      whether each pixel blends by its own `order`, not by the centres' depth;
+//                     `depth_at` then gives a fragment's depth from its order
 //   kHasHull          whether `hull` gives an ellipse around a Splat, a quicker way than `reach`
 //   kKinds            if over 1, evaluate<k> is a short way for splats whose `kind_of` is k, and
 //                     the last kind is the general one
