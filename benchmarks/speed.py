@@ -1,248 +1,234 @@
-"""Times frames and whole training steps beside the peers, and writes the tables of the docs.
+"""Times frames and whole training steps, and writes the tables of docs/speed.md.
 
-python benchmarks/speed.py PLAYBOT [--runs RUN...] [--peers FILE...] [--page docs/speed.md]
+python benchmarks/speed.py RUN... PLAYBOT --baseline CHECKOUT --page docs/speed.md
 """
 
 from __future__ import annotations
 
-import functools
-import multiprocessing
-import resource
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-import tyro
-import waits
-from peers import Peer, Work
-from timing import Stages, median_seconds, publish, table
-from torch import Tensor
+from timing import publish, table
 
-from aa_gaussians import Camera, Gaussians, Method, render
-from aa_gaussians.check import psnr
+import aa_gaussians
+from aa_gaussians import Camera, Gaussians
+from aa_gaussians.check import random_scene
+from aa_gaussians.evaluation.scores import psnr
 from aa_gaussians.native import backend
-from aa_gaussians.native.loss import photometric_loss
-from aa_gaussians.native.rasterizer import FIELDS
-from aa_gaussians.runs.checkpoint import load_run
-from aa_gaussians.training.fitter import Fitter
-from aa_gaussians.training.recipe import Recipe
 
-STAGES = ("project", "sort", "blend", "loss", "blend backward", "project backward")
-METHODS = {
-    **{name: Method(name) for name in ("mip", "classic", "analytic", "aaa")},
-    "aaa, no culling": Method("aaa", culling=False),
-    "aaa, no sort": Method("aaa", sort_per_pixel=False),
-}
+VIEWS = 5
+TABLES = ("scenes", "methods", "sizes", "hardware", "waits")
+TIMES = ["Frame (ms)", "Step (ms)"]
 
 
-def playbot_view(width: int = 1280, height: int = 720, distance: float = 1.0) -> Camera:
-    target = torch.tensor([0, -0.45, 0])
-    eye = target.lerp(torch.tensor([1.3, -1, -1.3]), distance)
-    return Camera.look_at(
-        eye.tolist(), target.tolist(), (0, -1, 0), 1100 * width / 1280, width, height
-    )
+@dataclass(frozen=True)
+class Case:
+    """workload.py says what `crowd` and `copies` do."""
+
+    scene: str  # a file of tensors and cameras
+    device: str
+    rounds: int
+    threads: int = 1
+    method: dict[str, Any] = field(default_factory=lambda: {"name": "mip"})
+    build: str = str(Path(aa_gaussians.__file__).parents[1])
+    instructions: str = backend.cpu_backends()[0]
+    peer: str | None = None
+    zoom: float = 1
+    crowd: float = 1
+    copies: int = 1
+    channels: int = 0
 
 
 @dataclass(frozen=True)
 class Timing:
     frame: float
     step: float
-    megabytes: float = 0.0
-    stages: dict[str, float] | None = None
-    agreement: float | None = None
+    megabytes: float
+    agreement: float  # in dB, with our image or that of the first case
 
 
-@dataclass(frozen=True)
-class Case:
-    scene: Path  # saved tensors
-    camera: Camera
-    method: Method = METHODS["mip"]
-    copies: float = 1  # of each Gaussian, moved by its own size; under 1, a share of them
-    peer: str | Path | None = None
-    autograd: bool = False
-    threads: int | None = None
-    instructions: str | None = None
-
-    def run(self) -> Timing:
-        """In a process of its own, so that the peak memory is this case's."""
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["aa_gaussians.training.fitter"])
-        with context.Pool(1) as pool:
-            return pool.apply(self._measure)
-
-    def _measure(self) -> Timing:
-        torch.set_num_threads(self.threads or torch.get_num_threads())
-        device = backend.default_device()
-        baseline = _peak_megabytes(device)
-        scene = self._gaussians().to(device)
-        module = (
-            backend.load(self.instructions) if self.instructions else backend.module_for(device)
-        )
-        with backend.using(module):
-            # A target that differs wherever there is something to see.
-            target = (render(scene, self.camera, "classic").rgb.clamp(0, 1) * 230).byte()
-            peer = None if self.peer is None else Peer.load(self.peer)
-            frame, step = (peer.prepare if peer else self._prepare)(scene, self.camera, target)
-            agreement = peer and psnr(frame(), render(scene, self.camera, peer.method).rgb)
-            seconds = median_seconds(frame), median_seconds(step)
-            stages = Stages()
-            if peer is None:
-                with backend.observing(stages):
-                    step()
-        return Timing(*seconds, _peak_megabytes(device) - baseline, stages.seconds, agreement)
-
-    def _gaussians(self) -> Gaussians:
-        scene = Gaussians(**torch.load(self.scene))
-        if self.copies == 1:
-            return scene
-        scene = scene[(torch.arange(round(len(scene) * self.copies)) / self.copies).long()]
-        noise = torch.randn(scene.means.shape, generator=torch.Generator().manual_seed(0))
-        scene.means += noise * scene.scales.mean(1, keepdim=True)
-        return scene
-
-    def _prepare(self, scene: Gaussians, camera: Camera, target: Tensor) -> Work:
-        frame = functools.partial(render, scene, camera, self.method)
-        if not self.autograd:
-            # Rates too small to change the work from one step to the next.
-            rates = {name: 1e-6 for name in vars(Recipe()) if name.endswith("_lr")}
-            fitter = Fitter(
-                scene, [camera], self.method, replace(Recipe.fine_tune(), **rates), 10**6
-            )
-            return lambda: frame().rgb, lambda: fitter.step(camera, target, (0, 0, 0))
-
-        leaves = [getattr(scene, name).requires_grad_() for name in FIELDS]
-        adam = torch.optim.Adam(leaves, lr=1e-9, fused=True)
-
-        def step() -> None:
-            rgb = frame().rgb
-            gradient = torch.empty_like(rgb)
-            photometric_loss(rgb, target, gradient=gradient)
-            adam.zero_grad()
-            rgb.backward(gradient)
-            adam.step()
-
-        return torch.no_grad()(lambda: frame().rgb), step
+def race(cases: dict[str, Case]) -> dict[str, Timing]:
+    """The cases take turns, so that a slow spell of the machine hits all alike."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        images = {name: f"{folder}/{index}" for index, name in enumerate(cases)}
+        workers = {n: stack.enter_context(_start(c, images[n])) for n, c in cases.items()}
+        rounds = max(case.rounds for case in cases.values())
+        # The first round warms up.
+        results = [{n: _round(n, w) for n, w in workers.items()} for _ in range(rounds + 1)][1:]
+        timings, first = {}, next(iter(images.values()))
+        for name, case in cases.items():
+            image = torch.load(images[name])
+            expected = torch.load(images[name] + ".expected" if case.peer else first)
+            medians = {k: statistics.median(r[name][k] for r in results) for k in results[0][name]}
+            same = psnr(image, expected) if image.shape == expected.shape else math.nan
+            timings[name] = Timing(**medians, agreement=same)
+        return timings
 
 
-def _peak_megabytes(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e6
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+def _start(case: Case, image: str) -> subprocess.Popen[str]:
+    Path(image + ".json").write_text(json.dumps(asdict(case) | {"image": image}))
+    path = os.pathsep.join([case.build, os.environ.get("PYTHONPATH", "")])
+    return subprocess.Popen(
+        [sys.executable, Path(__file__).with_name("workload.py"), image + ".json"],
+        env=os.environ | {"PYTHONPATH": path, "AA_GAUSSIANS_CPU": case.instructions},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
 
 
-def _times(timing: Timing, unit: Timing | None = None) -> list[str]:
+def _round(name: str, worker: subprocess.Popen[str]) -> dict[str, float]:
+    print(file=worker.stdin, flush=True)
+    for line in worker.stdout or ():
+        if line.startswith("{"):  # a peer may print too
+            return json.loads(line)
+    raise SystemExit(f"{name} stopped, with the error above")
+
+
+def _times(timing: Timing, unit: Timing) -> list[str]:
     """Milliseconds for a frame and a step, each with its ratio to `unit`."""
-    pairs = [(timing.frame, unit and unit.frame), (timing.step, unit and unit.step)]
     return [
-        f"{1e3 * time:.1f}" + (f" ({time / base:.2f}x)" if base else "") for time, base in pairs
+        f"{1e3 * time:.1f}" + f" ({time / base:.2f}x)" * (timing is not unit)
+        for time, base in [(timing.frame, unit.frame), (timing.step, unit.step)]
     ]
 
 
-def beside_peers(scenes: dict[str, Case], peers: list[str | Path]) -> str:
+def beside_others(scenes: dict[str, Case], baseline: str | None, peers: list[str]) -> str:
     rows = []
-    for name, case in scenes.items():
-        ours = case.run()
-        rows.append([name, "ours, mip", *_times(ours), f"{ours.megabytes:.0f}", ""])
-        through_render = replace(case, autograd=True).run()
-        label = "ours, `render` + torch's Adam"
-        rows.append(
-            ["", label, *_times(through_render, ours), f"{through_render.megabytes:.0f}", ""]
-        )
-        for peer in peers:
-            theirs = replace(case, peer=peer).run()
-            figures = [
-                *_times(theirs, ours),
-                f"{theirs.megabytes:.0f}",
-                f"{theirs.agreement:.0f} dB",
-            ]
-            rows.append(["", Peer.load(peer).name, *figures])
-    return table(["Scene", "Renderer", "Frame (ms)", "Step (ms)", "Peak MB", "Same image"], rows)
-
-
-def by_method(scenes: dict[str, Case]) -> str:
-    rows = []
-    for name, case in scenes.items():
-        timings = {label: replace(case, method=method).run() for label, method in METHODS.items()}
-        for label, timing in timings.items():
-            stages = timing.stages or {}
-            parts = [f"{1e3 * stages[stage]:.1f}" if stage in stages else "" for stage in STAGES]
-            rows.append([name * (label == "mip"), label, *_times(timing, timings["mip"]), *parts])
-    return table(["Scene", "Method", "Frame (ms)", "Step (ms)", *STAGES], rows)
-
-
-def variations(title: str, cases: dict[str, Case]) -> str:
-    """Each case against the first."""
-    timings = {name: case.run() for name, case in cases.items()}
-    first = next(iter(timings.values()))
-    rows = [[name, *_times(t, first), f"{t.megabytes:.0f}"] for name, t in timings.items()]
-    return table([title, "Frame (ms)", "Step (ms)", "Peak MB"], rows)
-
-
-def main(
-    playbot: Path,
-    /,
-    runs: tuple[Path, ...] = (),
-    peers: tuple[Path, ...] = (),
-    page: Path | None = None,
-) -> None:
-    """Time the rasterizer and the training step.
-
-    Args:
-        playbot: The playbot splat, or any other that stands in the same place.
-        runs: Trained runs, each timed from its first training camera.
-        peers: Files that each wrap another renderer, as peers.py describes. A GPU adds gsplat.
-        page: A Markdown page whose tables are replaced.
-    """
-    device = backend.default_device()
-    on_gpu = device.type == "cuda"
-    with tempfile.TemporaryDirectory() as folder:
-
-        def case(name: str, scene: Gaussians, camera: Camera) -> Case:
-            torch.save(scene.tensors(), Path(folder, name))
-            return Case(Path(folder, name), camera)
-
-        splat = Gaussians.load(playbot)
-        base = case("playbot", splat, playbot_view())
-        scenes = {"playbot": base}
-        for index, (path, run) in enumerate((path, load_run(path)) for path in runs):
-            camera, name = run.cameras[0], path.resolve().parents[1].name
-            label = f"{name}, {len(run.scene) // 1000}k, {camera.width}x{camera.height}"
-            scenes[label] = case(str(index), run.scene, camera)
-
-        def report(name: str, text: str) -> None:
-            publish(page, f"{device.type} {name}", text)
-
-        all_peers: list[str | Path] = [*peers, *["gsplat"] * on_gpu]
-        heading = f"{backend.describe(device)}, torch {torch.__version__}.\n\n"
-        report("peers", heading + beside_peers(scenes, all_peers))
-        report("methods", by_method(scenes))
-        four_k = playbot_view(3840, 2160)
-        sizes = {
-            "500k, 1280x720": base,
-            "50k": replace(base, copies=0.1),
-            "5M": replace(base, copies=10),
-            "200x200": replace(base, camera=playbot_view(200, 200)),
-            "3840x2160": replace(base, camera=four_k),
-            "5M, 3840x2160": replace(base, copies=10, camera=four_k),
-            "near": replace(base, camera=playbot_view(distance=0.4)),
-            "far": replace(base, camera=playbot_view(distance=8)),
-            "inside": replace(base, camera=playbot_view(distance=0.02)),
-        }
-        report("sizes", variations("playbot, mip", sizes))
-        if not on_gpu:
-            cases = {
-                backend.CPU_BACKENDS[n]: replace(base, instructions=n)
-                for n in backend.cpu_backends()
+    for scene, case in scenes.items():
+        others = {"0.1.0": {"build": baseline}} if baseline else {}
+        others |= {Path(peer).stem: {"peer": peer} for peer in peers}
+        labels = {name: backend.CPU_BACKENDS[name] for name in backend.cpu_backends()[:-1]}
+        if case.device != "cpu" or not labels:
+            labels = {case.instructions: backend.describe(case.device)}
+        timings = race(
+            {
+                f"{renderer}, {label}": replace(case, instructions=instructions, **changes)
+                for instructions, label in labels.items()
+                for renderer, changes in ({"Ours": {}} | others).items()
             }
-            report(
-                "hardware",
-                variations("playbot, mip", cases | {"one thread": replace(base, threads=1)}),
-            )
-        report("waits", waits.measure(splat, device))
+        )
+        for index, (name, timing) in enumerate(timings.items()):
+            ours = timings["Ours, " + name.partition(", ")[2]]
+            same = f"{timing.agreement:.0f} dB" * (index > 0)
+            figures = [*_times(timing, ours), f"{timing.megabytes:.0f}", same]
+            rows.append([scene * (index == 0), name, *figures])
+    return table(["Scene", "Renderer", *TIMES, "Peak MB", "Same image"], rows)
+
+
+def by_method(scenes: dict[str, Case], baseline: str | None) -> str:
+    rows = []
+    for scene, case in scenes.items():
+        cases = {name: replace(case, method={"name": name}) for name in ("mip", "analytic", "aaa")}
+        earlier = {f"{n} before": replace(c, build=baseline) for n, c in cases.items() if baseline}
+        timings = race(cases | earlier)
+        for name in cases:
+            row = [scene * (name == "mip"), name, *_times(timings[name], timings["mip"])]
+            rows.append(row + (_times(timings[f"{name} before"], timings[name]) if earlier else []))
+    before = ["0.1.0's frame", "0.1.0's step"] if baseline else []
+    return table(["Scene", "Method", *TIMES, *before], rows)
+
+
+def variations(title: str, first: Case, cases: dict[str, Case]) -> str:
+    """Each case races the first alone, because the large ones would not fit in memory together."""
+    rows = []
+    for name, case in cases.items():
+        unit, timing = race({title: first, name: case}).values()
+        frame, step = _times(timing, unit)
+        rows.append([name, frame, step * (not case.channels), f"{timing.megabytes:.0f}"])
+    return table([title, *TIMES, "Peak MB"], rows)
+
+
+def sizes(case: Case, small: bool) -> dict[str, Case]:
+    cases = {"A tenth of the Gaussians": replace(case, crowd=0.1)}
+    if small:
+        return cases
+    return cases | {
+        "Ten times as many, in the same place": replace(case, crowd=10),
+        "Ten copies side by side, one in view": replace(case, copies=10),
+        "A quarter of the width and height": replace(case, zoom=0.25),
+        "Four times the width and height": replace(case, zoom=4),
+        "32 feature channels": replace(case, channels=32),
+    }
+
+
+def _circle(width: int, height: int) -> list[Camera]:
+    """Views from around playbot."""
+    angles = [2 * math.pi * (view / VIEWS - 1 / 8) for view in range(VIEWS)]
+    eyes = [(1.84 * math.cos(angle), -1, 1.84 * math.sin(angle)) for angle in angles]
+    focal = 1100 * width / 1280
+    return [Camera.look_at(eye, (0, -0.45, 0), (0, -1, 0), focal, width, height) for eye in eyes]
+
+
+def read_scene(path: Path | None, small: bool) -> tuple[str, Gaussians, list[Camera]]:
+    circle = _circle(96, 54) if small else _circle(1280, 720)
+    if path is None:
+        return "generated", random_scene(2000 if small else 500_000, 0, size=0.005), circle
+    if path.suffix == ".yml" or (path / "config.yml").exists():
+        from aa_gaussians.runs.checkpoint import load_run  # a bare host lacks what it imports
+
+        run = load_run(path)
+        cameras = run.cameras[:: math.ceil(len(run.cameras) / VIEWS)]
+        return (run.data or path).name, run.scene, cameras
+    return path.stem, Gaussians.load(path), circle
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("scenes", nargs="*", type=Path, help="runs, and splat files that stand where playbot does")
+    add("--device", choices=["cpu", "cuda"])
+    add("--baseline", help="a built checkout of 0.1.0")
+    add("--peers", nargs="*", default=[], help="gsplat, or files as peers.py describes")
+    add("--only", nargs="*", choices=TABLES, default=TABLES, help="the tables to make")
+    add("--rounds", type=int, default=5)
+    add("--small", action="store_true", help="a quick rehearsal, whose figures mean nothing")
+    add("--page", type=Path, help="a Markdown page whose tables are replaced")
+    options = parser.parse_args()
+    options.device = backend.device_to_measure(options.device).type
+
+    with tempfile.TemporaryDirectory() as folder:
+        scenes = {}
+        for index, path in enumerate(options.scenes or [None]):
+            name, scene, cameras = read_scene(path, options.small)
+            views = [{k: vars(c)[k] for k in ("viewmat", "K", "width", "height")} for c in cameras]
+            torch.save({"gaussians": scene.tensors(), "cameras": views}, f"{folder}/{index}")
+            label = f"{name}, {len(scene) // 1000}k, {cameras[0].width}x{cameras[0].height}"
+            rounds = 1 if options.small else options.rounds
+            scenes[label] = Case(f"{folder}/{index}", options.device, rounds)
+        title, first = next(iter(scenes.items()))
+
+        def waits() -> str:
+            from waits import measure
+
+            return measure(scene, torch.device(options.device), options.small)
+
+        hardware = {
+            "Two threads": replace(first, threads=2),
+            "Neither AVX2 nor AVX-512": replace(first, instructions="portable"),
+        }
+        makers = {
+            "scenes": lambda: beside_others(scenes, options.baseline, options.peers),
+            "methods": lambda: by_method(scenes, options.baseline),
+            "sizes": lambda: variations(title, first, sizes(first, options.small)),
+            "hardware": lambda: variations(title, first, hardware),
+            "waits": waits,
+        }
+        for name in options.only:
+            if name != "hardware" or options.device == "cpu":
+                publish(options.page, f"{options.device} {name}", makers[name]())
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    main()
