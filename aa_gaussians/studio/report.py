@@ -16,6 +16,7 @@ from rich.table import Table
 from aa_gaussians.runs.folder import CONFIG
 
 _SECONDS_PER_LINE = 10.0
+_SHORT_RUN = 3000
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -75,6 +76,7 @@ class TrainingProgress:
         )
         self._task = self._bar.add_task("", total=total, completed=done)
         self._last_line = -_SECONDS_PER_LINE
+        self._offers_short_run = enabled and done == 0 and total >= 2 * _SHORT_RUN
 
     def __enter__(self) -> TrainingProgress:
         self._bar.start()
@@ -85,6 +87,13 @@ class TrainingProgress:
             self._bar.stop()
 
     def update(self, done: int, loss: float, gaussians: int, seconds: float, left: float) -> None:
+        if self._offers_short_run:
+            self._offers_short_run, whole = False, left + done * seconds
+            say(
+                f"This run should take about {_roughly(whole)}. A rougher scene, with "
+                f"--max-num-iterations {_SHORT_RUN}, would take about "
+                f"{_roughly(whole * _SHORT_RUN / self._total)}."
+            )
         status = f"loss {loss:.4f}, {gaussians:,} Gaussians, {seconds * 1e3:.1f} ms a step"
         status += f", {timedelta(seconds=round(left))} left"
         self._bar.update(self._task, completed=done, description=status)
@@ -92,3 +101,10 @@ class TrainingProgress:
         if self._lines and (now - self._last_line >= _SECONDS_PER_LINE or done == self._total):
             self._last_line = now
             say(f"Step {done}/{self._total}: {status}")
+
+
+def _roughly(seconds: float) -> str:
+    """With no more digits than a forecast has."""
+    if seconds < 100:
+        return f"{max(round(seconds, -1), 10):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"

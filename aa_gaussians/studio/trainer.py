@@ -19,7 +19,7 @@ from aa_gaussians.captures.thumbnails import thumbnail
 from aa_gaussians.native import backend
 from aa_gaussians.runs.checkpoint import Checkpoint
 from aa_gaussians.runs.folder import SCORES
-from aa_gaussians.runs.forecast import seconds_left
+from aa_gaussians.runs.forecast import Pace
 from aa_gaussians.runs.saver import Saver
 from aa_gaussians.runs.schema import protocol_name
 from aa_gaussians.runs.stopping import stopping_on_signals
@@ -158,22 +158,24 @@ class GaussianTrainer(host.Trainer):
         config, loop, fitter = self.config, self.loop, self.loop.fitter
         self._show_cameras()
         losses: list[Tensor] = []
-        busy, shown = 0.0, self._leads and config.show_progress
+        pace = Pace(loop, len(self.pipeline.datamanager.train_views))
+        shown = self._leads and config.show_progress
         with TrainingProgress(fitter.steps_done, loop.total_steps, shown) as progress:
             while fitter.steps_done < loop.total_steps:
                 while self.training_state == "paused" and not self.stop_training:
                     time.sleep(0.01)
-                start, self.step = time.perf_counter(), fitter.steps_done
+                self.step = fitter.steps_done
+                pace.start_step()
                 with self.train_lock, self._additions.around(self.step):
                     loss, pixels = loop.step()
                 losses.append(loss)
                 done, more = fitter.steps_done, fitter.steps_done < loop.total_steps
                 reports = _is_due(done, config.logging.steps_per_log) or not more
                 values = torch.stack(losses).tolist() if reports else []  # waits for the device
-                busy += time.perf_counter() - start
+                pace.end_step()
                 if values:
-                    self._report(progress, values, busy / len(values), pixels)
-                    losses, busy = [], 0.0
+                    self._report(progress, values, pace, pixels)
+                    losses = []
                 self._serve_viewer(pixels)
                 if self._leads and more:
                     self._evaluate(done)
@@ -209,7 +211,7 @@ class GaussianTrainer(host.Trainer):
                 warn(f"The viewer missed an update ({error!r}). Training goes on.")
 
     def _report(
-        self, progress: TrainingProgress, losses: list[float], seconds: float, pixels: int
+        self, progress: TrainingProgress, losses: list[float], pace: Pace, pixels: int
     ) -> None:
         finite = [loss for loss in losses if math.isfinite(loss)]
         if len(finite) < len(losses):
@@ -217,7 +219,7 @@ class GaussianTrainer(host.Trainer):
             warn(f"The loss was not finite in {count} of the steps up to {self.step}")
         if self._leads:
             loss, count = sum(finite) / len(finite) if finite else math.nan, len(self.loop.fitter)
-            left = seconds_left(self.loop.work, self.step + 1, self.loop.total_steps, seconds)
+            seconds, left = pace.read()
             progress.update(self.step + 1, loss, count, seconds, left)
             metrics = {"gaussian_count": count} | self.pipeline.model.logged
             loggers.log_steps(self.step, loss, seconds, left, pixels, metrics)

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import fields
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,9 +18,11 @@ from runs import evaluate, train, typed
 
 from aa_gaussians import Recipe
 from aa_gaussians.captures.thumbnails import thumbnail
+from aa_gaussians.runs import forecast
 from aa_gaussians.runs.folder import find_checkpoint
 from aa_gaussians.runs.forecast import seconds_left
 from aa_gaussians.studio.compat.plain_errors import print_input_faults_plainly
+from aa_gaussians.studio.report import TrainingProgress
 
 
 def test_the_log_opens_with_the_capture_and_ends_with_scores_and_commands(plain, tmp_path, capsys):
@@ -87,6 +90,34 @@ def test_the_time_left_allows_for_the_growth_to_come():
     # A millisecond of each step does not grow.
     assert seconds_left(four_times_from_halfway, 100, 1100, 0.021) == pytest.approx(51)
     assert seconds_left(four_times_from_halfway, 1100, 1100, 0.08) == 0
+
+
+@pytest.mark.parametrize(
+    ("cached", "complete", "left"), [(10, True, 45.0), (10, False, 9.0), (4, False, 45.0)]
+)
+def test_waiting_for_photos_counts_only_if_it_will_go_on(cached, complete, left, monkeypatch):
+    """Each step takes 50 ms, of which 10 are work."""
+    clocks = {"perf_counter": count(0, 0.05).__next__, "thread_time": count(0, 0.01).__next__}
+    monkeypatch.setattr(forecast, "time", SimpleNamespace(**clocks))
+    loop = SimpleNamespace(
+        images=SimpleNamespace(capacity=cached, complete=complete),
+        fitter=SimpleNamespace(steps_done=0),
+        work=lambda step: (1e4, 1e3),
+        total_steps=1000,
+    )
+    pace = forecast.Pace(loop, views=10)
+    for loop.fitter.steps_done in range(1, 101):
+        pace.start_step()
+        pace.end_step()
+    assert pace.read() == pytest.approx((0.05, left))
+
+
+def test_a_long_run_says_once_how_long_it_and_a_short_one_take(capsys):
+    with TrainingProgress(0, 30_000, enabled=True) as progress:
+        for done in (50, 100):
+            progress.update(done, 0.1, 1000, seconds=0.02, left=1799)
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "take" in line)
+    assert re.search(r"30 minutes\..*--max-num-iterations 3000.* 3 minutes", line)
 
 
 @pytest.mark.parametrize("turned", [False, True])
