@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aa_gaussians.camera import Camera
 from aa_gaussians.demo.scene import trace
+from aa_gaussians.evaluation.scores import psnr
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.rendering.render import render
 from aa_gaussians.viewing.lenses import Subpixels
@@ -35,9 +36,9 @@ def comparison(rows: dict[str, tuple[Gaussians, Subpixels]], camera: Camera) -> 
         sheet.paste(_enlarged(truth), (left, _TOP))
         for row, (scene, subpixels) in enumerate(rows.values(), start=1):
             image = render(scene, view, None, _WHITE, subpixels).rgb.clamp(0, 1).cpu()
-            top, psnr = _TOP + _CELL * row, -10 * (image - truth).square().mean().log10()
+            top = _TOP + _CELL * row
             sheet.paste(_enlarged(image), (left, top))
-            place, label = (left + 6, top + 6), f"{psnr:.1f} dB"
+            place, label = (left + 6, top + 6), f"{psnr(image, truth):.1f} dB"
             pen.text(place, label, "black", font, stroke_width=3, stroke_fill="white")
     return sheet
 

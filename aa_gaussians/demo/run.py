@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shlex
+import warnings
 from pathlib import Path
 
 from aa_gaussians.demo.picture import comparison
@@ -13,7 +14,6 @@ from aa_gaussians.export.source import to_dataset
 from aa_gaussians.method import MethodName
 from aa_gaussians.native.backend import default_device
 from aa_gaussians.runs.checkpoint import load_run
-from aa_gaussians.studio.demo import train_blender
 
 _METHODS: tuple[MethodName, ...] = ("classic", "mip")
 _TRAIN_VIEWS, _TEST_VIEWS = 60, 4
@@ -29,6 +29,10 @@ def run_demo(folder: Path, steps: int, size: int) -> None:
     print(f"Ray tracing {_TRAIN_VIEWS + _TEST_VIEWS} views into {data}", flush=True)
     write_dataset(data, size, _TRAIN_VIEWS, _TEST_VIEWS)
     write_points(data / "points.ply", size * size // 4)
+
+    with warnings.catch_warnings():  # nerfstudio takes seconds to import, and warns about torch
+        warnings.simplefilter("ignore", FutureWarning)
+        from aa_gaussians.studio.demo import train_blender
 
     runs, scores = {}, {}
     for method in _METHODS:
