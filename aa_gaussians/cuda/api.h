@@ -81,7 +81,8 @@ struct Update {
   Fields<uint32_t> moments;
   float rates[kFields];  // learning rates over Adam's first bias correction; kSh is the DC term's
   float sh_rest_rate;
-  float second_correction;  // 1 / (1 - beta2^step)
+  float size_power, log_size;  // a mean's rate follows its Gaussian's size; see means_pace
+  float second_correction;     // 1 / (1 - beta2^step)
   float opacity_decay, scale_decay;
   float ratio_decay, max_ratio;
   float noise;

@@ -273,7 +273,8 @@ void make_view(View* view, Matrix3 to_camera, Vector3 translation, Matrix3 to_wo
 
 void set_update(Optimizer& o, std::array<float, kFields + 1> rates, float second_correction,
                 float opacity_decay, float scale_decay, float ratio_decay, float max_ratio,
-                float noise, uint32_t seed, bool sparse) {
+                float noise, uint32_t seed, bool sparse, float size_power, float log_size) {
+  o.size_power = size_power, o.log_size = log_size;
   std::copy_n(rates.data(), kFields, o.rates);
   o.sh_rest_rate = rates.back(), o.second_correction = second_correction;
   o.opacity_decay = opacity_decay, o.scale_decay = scale_decay;
@@ -317,7 +318,8 @@ void bind(nb::module_& m) {
   nb::class_<Optimizer>(m, "Optimizer")
       .def(nb::init<nb::sequence>())
       .def("set", set_update, "rates"_a, "second_correction"_a, "opacity_decay"_a, "scale_decay"_a,
-           "ratio_decay"_a, "max_ratio"_a, "noise"_a, "seed"_a, "sparse"_a = false)
+           "ratio_decay"_a, "max_ratio"_a, "noise"_a, "seed"_a, "sparse"_a = false,
+           "size_power"_a = 0.f, "log_size"_a = 0.f)
       .def("apply", [](const Optimizer& optimizer, const BoundContext& context,
                        const BoundScene& bound, const FieldArrays<float>& gradients) {
         const nb::gil_scoped_release release;

@@ -82,6 +82,14 @@ AAG_FN void update_field(const Scene& scene, int first, Field field, const Real*
                          const Update& update) {
   alignas(64) float gradients[kLanes * kColumns + kLanes];
   store_columns<kColumns>(d, gradients);
+  alignas(64) float paces[3 * kLanes];
+  const bool paced = kColumns == 3 && field == kMeans;
+  if (paced) {
+    Vec3 log_scale;
+    load_rows<3>(scene.values.of[kScales], first, scene.count, &log_scale.x);
+    const Vec3 pace = all3(means_pace(log_scale, update));
+    store_columns<3>(&pace.x, paces);
+  }
   const size_t start = size_t(first) * kColumns;
   float* values = scene.values.of[field] + start;
   uint32_t* moments = update.moments.of[field] + start;
@@ -100,7 +108,8 @@ AAG_FN void update_field(const Scene& scene, int first, Field field, const Real*
       __builtin_prefetch(moments + i + kGroupSize * kColumns);
       Real value = Real::load(value_at + i);
       Bits moment = Bits::load(moments_at + i);
-      const Real rate = select(Real::load(&kIsRest[i]) > 0.f, u.sh_rest_rate, u.rates[field]);
+      Real rate = select(Real::load(&kIsRest[i]) > 0.f, u.sh_rest_rate, u.rates[field]);
+      if (paced) rate *= Real::load(paces + i);
       adam(value, moment, Real::load(gradients + i), rate, u, lane_index() + Bits(start + i));
       value.store(value_at + i);
       moment.store(moments_at + i);

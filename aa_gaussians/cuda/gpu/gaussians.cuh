@@ -96,6 +96,9 @@ class GaussianWarp {
       float* to = scene_.values.of[kMeans] + 3 * index();
       to[0] = mean.x, to[1] = mean.y, to[2] = mean.z;
     }
+    __shared__ float paces[kGaussiansPerBlock];
+    if (lanes >> lane() & 1)
+      paces[threadIdx.x] = means_pace(vec3(scene_.values.of[kScales] + 3 * index()), u);
     struct State {
       float value;
       Bits moments;
@@ -106,7 +109,8 @@ class GaussianWarp {
           return State{scene_.values.of[field][i], u.moments.of[field][i]};
         },
         [&](Field field, float gradient, size_t i, int column, State state) {
-          const float rate = field == kSh && column >= 3 ? u.sh_rest_rate : u.rates[field];
+          float rate = field == kSh && column >= 3 ? u.sh_rest_rate : u.rates[field];
+          if (field == kMeans) rate *= paces[unsigned(i - 3 * first_) / 3 + threadIdx.x - lane()];
           adam(state.value, state.moments, gradient, rate, u, Bits(i));
           scene_.values.of[field][i] = state.value, u.moments.of[field][i] = state.moments;
         });

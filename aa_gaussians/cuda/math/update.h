@@ -54,6 +54,12 @@ AAG_FN Vec3 jittered_mean(const Gaussian& g, const Update& u, Bits index) {
                        select(sane, jitter.z, 0.f)};
 }
 
+// The factor on a mean's rate. A step that suits a large Gaussian would throw a small one about.
+AAG_FN Real means_pace(Vec3 log_scale, const Update& u) {
+  if (u.size_power == 0) return 1.f;
+  return exp2(clamp((largest(log_scale) - u.log_size) * u.size_power, -2.f, 2.5f) * kLog2E);
+}
+
 // Both moments share a word, as bfloat16. The second changes by less than its last bit in a
 // step, so it is rounded at random, which keeps it unbiased. `index` is the value's place.
 AAG_FN void adam(Real& value, Bits& moments, Real gradient, Real rate, const Update& u,

@@ -3,6 +3,8 @@ import math
 import pytest
 import torch
 
+from aa_gaussians import Fitter, Recipe
+from aa_gaussians.check import awkward_camera, random_scene
 from aa_gaussians.native.loss import photometric_loss, reference_loss
 
 
@@ -24,3 +26,22 @@ def test_the_squared_error_term(device):
         expected.item()
     )
     assert (gradient.cpu() - image.grad).norm() <= 1e-3 * image.grad.norm()
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_means_step_follows_its_size(device, stored):
+    scene, camera = random_scene(150, 1, elongation=1.5).to(device), awkward_camera()
+    target = torch.full((camera.height, camera.width, 3), 0.3, device=device)
+
+    def first_step(**pace):
+        reduce = (lambda tensor: None) if stored else None
+        fitter = Fitter(scene, [camera], "mip", Recipe.fine_tune(), 100, reduce=reduce)
+        settings = fitter.optimizer_settings() | {"rates": [0.1] * 6} | pace
+        fitter.optimizer_settings = lambda: settings
+        fitter.step(camera, target)
+        return (fitter.scene().means - scene.means).cpu()
+
+    plain, paced = first_step(size_power=0.0), first_step(size_power=1.5, log_size=-1.0)
+    pace = (1.5 * (scene.scales.cpu().amax(1).log() + 1)).clamp(-2, 2.5).exp()
+    assert pace.min() < 0.14 and pace.max() > 12 and plain.abs().max() > 0.005
+    torch.testing.assert_close(paced, plain * pace[:, None], rtol=1e-3, atol=1e-5)
