@@ -111,6 +111,24 @@ def test_a_step_that_outgrows_its_buffers_is_applied_once(emulator):
     assert (fitter.scene().means - scene.means).abs().max() == pytest.approx(rate, rel=0.01)
 
 
+@pytest.mark.usefixtures("_fresh_rasterizers")
+def test_room_is_kept_through_a_few_small_frames_and_not_through_many(emulator):
+    large, camera = random_scene(6000, 0, size=0.2), awkward_camera(16, 16)
+
+    def counts_of(*scenes):
+        counts = fresh_counts(emulator)
+        for scene in scenes:
+            render(scene, camera)
+        return counts
+
+    with backend.using(emulator):
+        assert counts_of(large).waits == 2
+        assert counts_of(*[large[:10]] * 10, large).waits == 11
+        assert counts_of(large[:10]).sorted_pairs > 5000
+        counts_of(*[large[:10]] * 40)
+        assert counts_of(large[:10]).sorted_pairs < 1200
+
+
 @pytest.mark.parametrize("sh_count", [1, 4, 9, 16])
 def test_float16_colours_are_drawn_as_their_float32_values(main_device, sh_count):
     scene, camera = random_scene(70, 0).to(main_device), awkward_camera()

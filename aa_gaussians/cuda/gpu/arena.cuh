@@ -46,17 +46,21 @@ class Arena {
   bool placing_ = false;
 };
 
-// Spare room is sorted too, so a guess is a recent maximum that slowly forgets.
+// Too little room repeats a frame, and spare room is sorted too. Training visits large and small
+// views at random, so a guess is a maximum that fades slowly, until only small frames come.
 class Guess {
  public:
   uint64_t room(uint64_t limit) const { return std::min(expected_ + expected_ / 8 + 1024, limit); }
 
   void learn(uint64_t size) {
-    expected_ = std::max(size, size < expected_ / 4 ? expected_ / 2 : expected_ - expected_ / 64);
+    small_in_a_row_ = size < expected_ / 4 ? small_in_a_row_ + 1 : 0;
+    expected_ = std::max(size, expected_ - expected_ / (small_in_a_row_ > kPatience ? 2 : 256));
   }
 
  private:
+  static constexpr int kPatience = 32;
   uint64_t expected_ = 0;
+  int small_in_a_row_ = 0;
 };
 
 }  // namespace aag
