@@ -1,46 +1,113 @@
 #!/usr/bin/env bash
-# The whole GPU check, for a host with no network: build, check, compute-sanitizer, a real training
-# and the benchmark. Each part leaves a log in OUT, and a failure does not stop the later ones.
+# Everything that needs a GPU, within ten minutes, on a host that has torch and nvcc.
 #
-#   benchmarks/gpu.sh DATA OUT [PART...]
+#   benchmarks/gpu.sh [--out DIR] [--wheels DIR] [--capture DIR] [--scene RUN_OR_FILE]...
+#                     [--seconds N] [--rehearse]
 #
-# DATA holds lego/ and splats/playbot/. The host needs torch, nvcc, cmake and ninja. Whatever else
-# it lacks can be carried as wheels in the folder named by WHEELS: nanobind for the build; numpy,
-# scipy, psutil, plyfile, pillow, zstandard and tyro for the core; pytest, filelock and torchmetrics
-# for the tests; gsplat and pytorch-msssim for the baseline; nerfstudio and its imports for ns-train.
+# DIR/report.md has the verdict and the tables, and is rewritten after each part. A part that fails
+# or hangs costs only its own result. docs/gpu.md describes the parts and the options.
 set -uo pipefail
-data=$(realpath "$1") out=$(realpath -m "$2")
-shift 2
-cd "$(dirname "$0")/.."
-mkdir -p "$out"
-export PYTHONPATH=$PWD:$PWD/build/wheels${PYTHONPATH:+:$PYTHONPATH} AA_GAUSSIANS_OFFLINE=1
-export NERFSTUDIO_METHOD_CONFIGS=mip-splatting=aa_gaussians.studio.specs:mip_splatting
-
-build() {
-  [[ -z ${WHEELS:-} ]] || python3 -m pip install --no-index --no-deps --target build/wheels "$WHEELS"/*.whl
-  cmake -S . -B build/gpu -G Ninja -DCMAKE_BUILD_TYPE=Release -DAAG_CUDA=ON \
-    -DPython_EXECUTABLE="$(command -v python3)" -DCMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-native}" \
-    -DCMAKE_CUDA_FLAGS="-Xptxas=-v -lineinfo" &&
-    cmake --build build/gpu && cmake --install build/gpu --prefix .
-}
-check_code='from aa_gaussians.check import check; check()'
-check() { nvidia-smi && python3 -c "$check_code"; }
-tests() { python3 -m pytest -q tests/core -k "cuda"; }
-sanitize() {
-  for tool in memcheck racecheck synccheck; do
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      --kernel-name kns=aag python3 -c "$check_code" || return
-  done
-}
-train() {
-  time python3 -m nerfstudio.scripts.train mip-splatting --machine.device-type cuda \
-    --output-dir "$out" blender-data --data "$data/lego"
-}
-speed() { python3 benchmarks/speed.py "$data/splats/playbot"; }
-
-status=0
-for part in ${@:-build check tests sanitize train speed}; do
-  if "$part" > "$out/$part.log" 2>&1; then echo "$part: passed"; else echo "$part: FAILED" && status=1; fi
-  tail -n 12 "$out/$part.log"
+root=$(realpath "$(dirname "$0")/..")
+USUAL=580 # seconds, which leaves time to stop the last part
+out=gpu-report seconds=$USUAL device=cuda capture=() scenes=() small=()
+while (($#)); do
+  case $1 in
+    --out) out=$2 ;;
+    --wheels) export PIP_NO_INDEX=1 PIP_FIND_LINKS=$(realpath "$2") ;;
+    --capture) capture=("$(realpath "$2")") ;;
+    --scene) scenes+=("$(realpath "$2")") ;;
+    --seconds) seconds=$2 ;;
+    --rehearse) device=cpu small=(--small) && shift && continue ;;
+    *) sed -n '2,8s/^# \?//p' "$0" >&2 && exit 2 ;;
+  esac
+  shift 2 || exit 2
 done
+mkdir -p "$out" && cd "$out" || exit 2
+work=$(mktemp -d)
+trap 'kill $(jobs -p) $(cat "$work"/*.pid 2> /dev/null) 2> /dev/null; rm -rf "$work"' EXIT
+export PYTHONPATH=$work/package:$work/packages${PYTHONPATH:+:$PYTHONPATH} PATH=$PATH:$work/packages/bin
+export AA_GAUSSIANS_OFFLINE=1 TORCH_HOME=$work PIP_RETRIES=0 PIP_DEFAULT_TIMEOUT=5
+
+checks=(host packages build check tests memcheck racecheck synccheck training gsplat-build)
+tables=(speed beside-gsplat kernels methods sizes waits)
+
+report() {
+  local name result verdict=PASS rows=""
+  for name in "${checks[@]}" "${tables[@]}"; do
+    result=$(cat "$work/$name.result" 2> /dev/null || echo "not run")
+    [[ $result == passed* ]] || verdict=FAIL
+    rows+="| [$name]($name.log) | $result |"$'\n'
+  done
+  {
+    echo "# Verdict: $verdict${small:+ (a rehearsal on the CPU, whose figures mean nothing)}"
+    printf '\n| Part | Result |\n| --- | --- |\n%s' "$rows"
+    for name in training "${tables[@]}"; do
+      [[ -e $work/$name.result ]] && grep -q '^| ---' "$name.log" &&
+        printf '\n## %s\n\n' "$name" && grep '^|' "$name.log"
+    done
+  } > "$work/report.$BASHPID" 2> /dev/null
+  cp "$work/report.$BASHPID" report.md
+  [[ $verdict == PASS ]]
+}
+
+# part NAME MOST_SECONDS COMMAND... A longer run gives each part longer too.
+part() {
+  local name=$1 start=$SECONDS limit=$((($2 * seconds + USUAL - 1) / USUAL)) result
+  limit=$((limit < seconds - start ? limit : seconds - start))
+  shift 2
+  if ((limit > 0)); then
+    timeout --kill-after=3 "$limit" "$@" > "$name.log" 2>&1 < /dev/null &
+    echo $! > "$work/$name.pid"
+    wait $!
+    case $? in
+      0) result="passed in $((SECONDS - start)) s" ;;
+      124) result="FAILED: stopped after $limit s" ;;
+      *) result="FAILED: $(grep . "$name.log" | tail -n 1 | tr -d '|' | cut -c 1-150)" ;;
+    esac
+    rm "$work/$name.pid"
+  fi
+  echo "$name: ${result:=not run: no time was left}"
+  echo "$result" > "$work/$name.result"
+  report
+}
+
+parts=(python3 "$root/benchmarks/gpu_parts.py" --device "$device" "${small[@]}")
+speed=(python3 "$root/benchmarks/speed.py" "${scenes[@]}" --device "$device" "${small[@]}")
+build=(python3 -m pip install --verbose --no-build-isolation --no-deps --target "$work/package" "$root")
+tests=(python3 -m pytest -q -p no:cacheprovider --continue-on-collection-errors)
+if [[ $device == cuda ]]; then
+  export AA_GAUSSIANS_CUDA=1 NVCC_APPEND_FLAGS=-lineinfo
+  host="nvidia-smi && nvcc --version"
+  tests+=("$root/tests/core" -k cuda)
+  sanitizer() { echo compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name kns=aag; }
+else # the package is installed already, and there is neither a card nor a sanitizer for one
+  host="uname -a"
+  build+=(--dry-run)
+  tests+=("$root/tests/core/test_first_use.py" -k "spare and portable")
+  sanitizer() { :; }
+fi
+
+report
+part host 20 sh -c "$host"
+part packages 90 python3 "$root/benchmarks/gpu_packages.py" "$work/packages"
+# gsplat compiles at its first use, which takes longer than all of our checks.
+part gsplat-build 330 python3 -c "from gsplat.cuda._backend import _C; assert _C, 'gsplat has no kernels'" &
+part build 200 "${build[@]}"
+part check 60 python3 -c "from aa_gaussians.check import check; check()"
+part tests 150 "${tests[@]}" &
+for tool in memcheck racecheck synccheck; do
+  # Without torch's cache, each array is an allocation whose ends the sanitizer knows.
+  part $tool 150 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(sanitizer $tool) "${parts[@]}" exercise &
+done
+part training 150 "${parts[@]}" training "${capture[@]}"
+wait # nothing else may run while there are clocks on
+
+part speed 60 "${speed[@]}" --only scenes
+part beside-gsplat 90 "${speed[@]}" --only scenes --peers gsplat
+part kernels 40 "${parts[@]}" kernels "${scenes[@]:0:1}"
+for table in methods sizes waits; do part $table 100 "${speed[@]}" --only $table; done
+
+echo && report
+status=$?
+cat report.md
 exit $status
