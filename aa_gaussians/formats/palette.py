@@ -9,9 +9,13 @@ from scipy.sparse import csr_array
 
 from aa_gaussians.formats.common import CACHED_ROWS
 
-_CODES, _BINS, _FINE_BINS = 256, 1024, 1 << 16
+_CODES = 208
+"""Of the 256 that a codebook has. The rest would add 2% to a file, for errors that do not show."""
+_BINS, _FINE_BINS = 1024, 1 << 16
 _EVEN_SHARE = 0.25
 """Of a codebook, spread evenly over the whole range, which bounds the error of a rare value."""
+_DENSITY_POWER = 1 / 12
+"""A third would give the least error, but more even steps give bytes that compress better."""
 
 _ROUNDS = 5
 _SAMPLES_PER_ENTRY = 64
@@ -20,19 +24,19 @@ _SAMPLES_PER_ENTRY = 64
 def codebook(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """256 rising numbers from the least value to the greatest, and a byte for each of [N, C].
 
-    They lie closest together where the weight is: a density that follows its cube root gives the
-    least weighted squared error.
+    They lie closest together where the weight is, and skip the gaps that outliers leave.
     """
     low, high = float(values.min()), float(values.max())
     scale = _FINE_BINS / (high - low) if high > low else 0.0
     bins = ((values - low) * scale).clip(max=_FINE_BINS - 1).astype(np.uint16)
     mass = sum(np.bincount(column // (_FINE_BINS // _BINS), weights, _BINS) for column in bins.T)
-    density = np.cbrt(mass)
+    density = mass**_DENSITY_POWER
     share = (1 - _EVEN_SHARE) * density / density.sum() + _EVEN_SHARE / _BINS
     edges = np.linspace(low, high, _BINS + 1)
     book = np.interp(np.linspace(0, 1, _CODES), np.r_[0, share.cumsum()], edges)
     centres = low + (np.arange(_FINE_BINS) + 0.5) * (high - low) / _FINE_BINS
-    return book, np.searchsorted((book[1:] + book[:-1]) / 2, centres).astype(np.uint8)[bins]
+    codes = np.searchsorted((book[1:] + book[:-1]) / 2, centres).astype(np.uint8)[bins]
+    return np.pad(book, (0, 256 - _CODES), "edge"), codes
 
 
 class Vectors:
