@@ -58,13 +58,24 @@ SCHEMA: dict[str, Any] = {
     "scale": (float, int),
     "background": (tuple, list),
     "poses": Maybe(_ROW_PER_PHOTO),
-    "exposures": Maybe(_ROW_PER_PHOTO),
+    "exposures": Maybe(_ROW_PER_PHOTO),  # the bilateral grids
     "settings": dict,  # each flag's value, by its name on the command line
     # Since format 2:
     "protocol": str,  # a key of PROTOCOLS
     "command": Maybe(str),  # the method's name after ns-train
     "capture": Maybe(dict),  # what the capture's reader chose
     "subclass": Maybe(dict),  # a model subclass's own parameters, and their optimizers
+    # What the start of the run settled, and each training photo's exposure.
+    "outset": Maybe(
+        {
+            "origin": str,
+            "landmarks": Tensor,
+            "budget": int,
+            "sky_distance": Maybe(float),
+            "has_depth": bool,
+        }
+    ),
+    "gains": Maybe({"table": Tensor, "viewmats": Tensor, "distance": float}),
 }
 
 PROTOCOLS: dict[str, Protocol] = {

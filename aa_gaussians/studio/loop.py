@@ -33,7 +33,10 @@ def loop_for(pipeline: GaussianPipeline, steps: int, seed: int, ranks: Ranks) ->
             "on_device": data.cache_images == "gpu",
             "workers": data.max_thread_workers,
         },
+        resume=pipeline.start.state if pipeline.start else None,
     )
+    pipeline.datamanager.capture.notes.extend(loop.notes)
+    model.gains = loop.exposures.state_dict() if loop.exposures else None
     model.show(loop.fitter, loop.background)
     if loop.poses:
         model.show_poses(loop.poses.adam.table)

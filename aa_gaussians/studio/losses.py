@@ -49,8 +49,9 @@ class TrainableModel(ViewableModel):
         """The terms that training sums. docs/extending.md lists what the arguments hold."""
         photo = self.composite_with_background(batch["image"], outputs["background"])
         mask = batch["mask"][..., 0] if "mask" in batch else None
-        weight = self.config.ssim_lambda
-        return {"main_loss": image_loss(outputs["rgb"], photo, mask=mask, ssim_weight=weight)}
+        recipe = self.config.settled(self.method, self.kwargs["protocol"])
+        weights = {"ssim_weight": recipe.ssim_lambda, "l2_weight": recipe.l2_lambda}
+        return {"main_loss": image_loss(outputs["rgb"], photo, mask=mask, **weights)}
 
     def psnr(self, image: Tensor, truth: Tensor) -> Tensor:  # type: ignore[override]
         # torchmetrics takes a second to import, which every ns-train would pay.

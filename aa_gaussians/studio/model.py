@@ -94,6 +94,7 @@ class GaussianModel(TrainableModel):
         self.config.validate()
         self._protocol: Protocol = self.kwargs["protocol"]
         self.method = self.config.method(self._protocol)
+        self.gains: dict[str, Any] | None = None  # the training photos' exposures, for scoring
         shapes = [(0, 3), (0, 4), (0, 3), (0,), (0, 1, 3)]
         empty = Gaussians(*(torch.zeros(shape) for shape in shapes))  # type: ignore[arg-type]
         self.show(empty.to(self.kwargs["device"]), (0.0, 0.0, 0.0))

@@ -29,6 +29,7 @@ from aa_gaussians.studio.datamanager import PhotoDataManager, PhotoDataManagerCo
 from aa_gaussians.studio.model import GaussianModel, GaussianModelConfig
 from aa_gaussians.studio.report import print_scores, say
 from aa_gaussians.studio.subclass import load_own_parameters
+from aa_gaussians.training.corrections.exposure_guess import ExposureGuess
 
 
 @dataclass
@@ -61,7 +62,7 @@ class GaussianPipeline(VanillaPipeline):
         self.config, self.test_mode, self.world_size = config, test_mode, world_size
         if start is None and config.checkpoint_file:  # before nerfstudio loads it, unchecked
             start = checkpoint.read(config.checkpoint_file)
-        self._start = start
+        self.start = start
         self.protocol = start.protocol if start else Protocol.of(config.as_published)
         device = torch.device(device)
         if device.type == "cuda" and backend.default_device().type != "cuda":
@@ -83,16 +84,17 @@ class GaussianPipeline(VanillaPipeline):
 
     def load_pipeline(self, loaded_state: dict[str, Any], step: int) -> None:
         """Show the checkpoint of that step, from the file where it is known, as that is checked."""
-        stored = self._start
+        stored = self.start
         if stored is None:
             stored = Checkpoint.of(loaded_state, Path(f"The checkpoint of step {step}"))
         elif stored.step != step:
             stored = checkpoint.read(checkpoint_path(stored.path.parent, step))
         state = stored.state
-        if self._start is None:
+        if self.start is None:
             self.datamanager.follow(StoredCapture.of(state))
         self.model.show(stored.scene().to(self.device), state["background"])
         self.model.step = stored.step
+        self.model.gains = state.get("gains")
         if "poses" in state:
             self.model.show_poses(state["poses"]["table"])
         load_own_parameters(self.model, state.get("subclass"))
@@ -129,6 +131,7 @@ class GaussianPipeline(VanillaPipeline):
             model.eval_subpixels(),
             self.lpips if with_lpips else None,
             model.config.color_corrected_metrics,
+            ExposureGuess(model.gains) if model.gains else None,
         )
 
     def get_eval_image_metrics_and_images(

@@ -17,11 +17,12 @@ from aa_gaussians.native.rasterizer import BETAS, Rasterizer
 from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
 from aa_gaussians.protocol import OURS, Protocol
 from aa_gaussians.training import sizing
+from aa_gaussians.training.fog import ClearAir
 from aa_gaussians.training.initialise import thinned
 from aa_gaussians.training.objectives import InPython, Loss, Objective, Photometric
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.recipe import Recipe, Settled
-from aa_gaussians.training.schedule import Event, Moment, Plan
+from aa_gaussians.training.schedule import FULL_RUN, Event, Moment, Plan
 from aa_gaussians.training.state import pack_method, pack_parameters, unpack_parameters
 from aa_gaussians.training.step import FusedStep, Reduce
 from aa_gaussians.training.strategies import Adaptive, Mcmc, Strategy
@@ -29,7 +30,8 @@ from aa_gaussians.training.strategies import Adaptive, Mcmc, Strategy
 _STRATEGIES: dict[str, type[Strategy]] = {"adaptive": Adaptive, "mcmc": Mcmc}
 _SH_EVERY = 1_000  # steps of a full run
 _RATES_EVERY, _SORT_EVERY = 100, 500  # actual steps
-_FINAL_MEANS_LR = 0.01
+_USUAL_SIZE = 0.005  # of the extent: a Gaussian whose mean moves at the plain rate
+_CLEARED_UNTIL = 27_000  # a step of a full run
 _RATIO_WEIGHT = 0.01  # splatfacto applies 0.1 on every tenth step
 # MCMC's noise and scale penalty have units of length, and were tuned on scenes about this large.
 _MCMC_EXTENT = 5.0
@@ -42,7 +44,9 @@ class Fitter:
     times smaller. `strategy` replaces the one that the recipe names. `reduce` sums a tensor in
     place over all ranks, which stay identical if they share a seed. `reserved_bytes` of the
     device's free memory are left for the caller. A trained scene (one with a `method`) that is
-    not densified keeps its SH degree.
+    not densified keeps its SH degree. `landmarks` are points on the scene's surfaces, by default
+    its means: they set its length and, with `clear_air`, how far the air before a camera is empty.
+    `budget` replaces the default cap.
     """
 
     def __init__(
@@ -61,6 +65,9 @@ class Fitter:
         coarsest: float = 1.0,
         reduce: Reduce | None = None,
         reserved_bytes: int = 0,
+        landmarks: Tensor | None = None,
+        clear_air: bool = False,
+        budget: int | None = None,
     ) -> None:
         scene.validate()
         if total_steps < 1 or not cameras:
@@ -72,21 +79,29 @@ class Fitter:
         self._rasterizer = Rasterizer(self.device)
         self._cameras = camera_table(cameras).to(self.device)
         ranks = round(self._sum_over_ranks(1.0))
-        settled = recipe.settled(self.method, protocol, total_steps * ranks, random_start)
+        views, trained = total_steps * ranks, scene.method is not None
+        if trained:  # it has no way to make up, and a short run's rates would shake it
+            views = max(views, FULL_RUN)
+        settled = recipe.settled(self.method, protocol, views, len(cameras), random_start)
+        landmarks = scene.means if landmarks is None else landmarks
         self.strategy = strategy or _STRATEGIES[settled.strategy]()
-        self.budget = sizing.budget(cameras, len(scene))
+        self.budget = budget or max(sizing.budget(cameras, len(scene), protocol), len(scene))
         self.plan = Plan(
             settled,
             self.method,
             protocol,
             total_steps,
             ranks,
-            sizing.extent(cameras, scene.means, protocol),
+            sizing.extent(cameras, landmarks, protocol),
+            max(float(camera.K.diagonal()[:2].max()) for camera in cameras),
             self._choose_cap(settled, protocol, len(scene), reserved_bytes),
             white_background,
         )
-        trained = scene.method is not None
         self.schedule = self._schedule(adds_sh=settled.densify or not trained)
+        if clear_air and settled.densify:
+            every = 2 * self.plan.rounds.step
+            steps = range(every, self.plan.at(_CLEARED_UNTIL), every)
+            self.schedule.insert(0, Event(ClearAir(cameras, landmarks.cpu()), steps))
 
         scene = thinned(scene, self.plan.cap, self._generator())
         if settled.densify and not trained:
@@ -135,7 +150,8 @@ class Fitter:
         self, target: Tensor, background: Sequence[float], mask: Tensor | None
     ) -> Photometric:
         """The recipe's own objective for a photo."""
-        return Photometric(target, background, mask, self.plan.recipe.ssim_lambda)
+        recipe = self.plan.recipe
+        return Photometric(target, background, mask, recipe.ssim_lambda, recipe.l2_lambda)
 
     def minimise(self, objective: Objective, camera: Camera, background: Sequence[float]) -> Tensor:
         """One step on any objective, and then whatever the schedule has next."""
@@ -192,8 +208,8 @@ class Fitter:
         plan, step = self.plan, self.steps_done + 1
         r, ranks = plan.recipe, plan.ranks
         progress = min(step / plan.steps, 1.0)
-        reach = plan.extent * _FINAL_MEANS_LR**progress
-        late = r.final_lr_factor ** max(2 * progress - 1, 0.0)
+        late = 1 + (r.final_lr_factor - 1) * max(2 * progress - 1, 0.0)
+        reach = plan.extent * r.means_lr_decay**progress * late
         others = (r.rotation_lr, r.scale_lr, r.opacity_lr, r.colour_lr, r.sh_lr)
         # Adam's square-root rule: a batch of views has less noise, and takes a longer step.
         scale = math.sqrt(ranks) / (1 - BETAS[0] ** step)
@@ -208,6 +224,9 @@ class Fitter:
             "max_ratio": r.max_gauss_ratio,
             "noise": self.strategy.noise * reach * unit**2 * math.sqrt(ranks) * r.densify,
             "seed": self._step_seed(),
+            "sparse": r.sparse_adam,
+            "size_power": r.means_lr_by_size,
+            "log_size": math.log(_USUAL_SIZE * plan.extent),
         }
 
     def _follow_schedule(self) -> None:

@@ -18,21 +18,24 @@ from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method, MethodName
 from aa_gaussians.protocol import OURS, Protocol
 from aa_gaussians.rendering.render import Image, average_down
+from aa_gaussians.training.corrections.exposure import Exposures
 from aa_gaussians.training.corrections.grids import Grids
 from aa_gaussians.training.corrections.poses import PoseRefinement, Poses
 from aa_gaussians.training.corrections.row_adam import RowAdam, rate_factor
 from aa_gaussians.training.distributed import Ranks
 from aa_gaussians.training.draws import Draws
 from aa_gaussians.training.fitter import Fitter
-from aa_gaussians.training.initialise import initial_gaussians
+from aa_gaussians.training.init_from import start_from
 from aa_gaussians.training.loop_options import LoopOptions
 from aa_gaussians.training.objectives import (
     Corrected,
     Correction,
+    DepthGuided,
     Differentiated,
     InPython,
     Objective,
 )
+from aa_gaussians.training.outset.start import Starter
 from aa_gaussians.training.recipe import Recipe
 from aa_gaussians.training.schedule import FULL_RUN
 from aa_gaussians.training.state import pack_cameras
@@ -45,7 +48,8 @@ PhotoLoss = Callable[[Image, Gaussians, Target, int, Colour], Tensor]
 _WHITE, _BLACK = (1.0, 1.0, 1.0), (0.0, 0.0, 0.0)
 _VIEWER_GREY = (0.149, 0.1647, 0.2157)
 """What splatfacto scores on after training on random backgrounds."""
-_BLENDER_HALF_SIDE = 1.3
+_SKY_WEIGHT, _SKY_EVERY = 0.08, 3  # drawing depth slows a step, so only some steps guide the sky
+_BEYOND_THE_DOME = 1.2
 _THUMBNAIL_SIDE = 100
 _SMALLEST_START = 128  # pixels along the shorter side, when the resolution starts low
 
@@ -55,6 +59,7 @@ class TrainingLoop:
 
     `levels` are the downscales to train on. `start` replaces the capture's seed points, `loss` the
     recipe's loss and `strategy` its densification. `cache` holds arguments for `ImageCache`.
+    A run that continues gives its state as `resume`, and then to `load_state_dict`.
     """
 
     def __init__(
@@ -75,9 +80,11 @@ class TrainingLoop:
         poses: PoseRefinement | None = None,
         ranks: Ranks | None = None,
         cache: dict[str, Any] | None = None,
+        resume: dict[str, Any] | None = None,
     ) -> None:
-        self._options = options = options or LoopOptions()
-        options.validate()
+        self._options = options = (options or LoopOptions()).settled_options(protocol)
+        recipe, method = recipe or Recipe(), Method.of(method)
+        recipe.validate()
         self._ranks = ranks = ranks or Ranks()
         self._capture, self._views, self._loss = capture, capture.train_views, loss
         self.total_steps, self._finest, device = total_steps, min(levels), torch.device(device)
@@ -90,43 +97,56 @@ class TrainingLoop:
             [level << halving for level in levels for halving in range(self._halvings + 1)],
             device,
             ranks_on_host=ranks.on_host,
-            depth=loss is not None,
+            depth=loss is not None or bool(options.depth_weight),
             **cache or {},
         )
         if self.images.capacity == len(self._views):  # decode while the rest is set up
             for position in range(len(self._views)):
                 self.images.prefetch(self._draws[position].view)
 
-        random_start = False
-        if start is None:
-            points, colours = (None, None) if options.random_init else capture.seed_points()
-            papers_cube = protocol.recipe == "papers" and capture.is_blender
-            half_side = _BLENDER_HALF_SIDE * capture.scale if papers_cube else None
-            start = initial_gaussians(self._cameras, points, colours, seed, half_side)
-            random_start = points is None
+        read = partial(self.images.get, level=self._finest)
+        starter = Starter(capture, self._cameras, read, options, protocol)
+        if resume is None and options.init_from is not None:
+            start = start_from(options.init_from, capture, self._cameras, method, recipe.sh_degree)
+        if resume is not None:
+            start, outset = starter.resumed(resume)
+        else:
+            start, outset = starter.seeded(recipe, seed) if start is None else starter.given(start)
+        self._outset, self.notes = outset, starter.notes
+        self._sky = {
+            view: torch.from_numpy(it).to(device) for view, it in starter.sky_masks.items()
+        }
+        if outset.origin == "trained" and options.num_downscales is None:
+            self._halvings = 0  # small images would undo its detail
         self.fitter = Fitter(
             start.to(device),
             self._cameras,
             method,
-            recipe or Recipe(),
+            recipe,
             total_steps,
             seed=seed,
             strategy=strategy,
             protocol=protocol.scaled(capture.scale),
             white_background=not self._random_background and self.background == _WHITE,
             coarsest=max(levels) / self._finest / options.train_subpixels,
-            random_start=random_start,
+            random_start=outset.origin == "random",
             reduce=ranks.sum if ranks.count > 1 else None,
             reserved_bytes=self.images.bytes_to_come(),
+            landmarks=outset.landmarks,
+            clear_air=bool(options.clear_air) and outset.origin != "random",
+            budget=outset.budget,
         )
 
-        self.poses = self._grids = None
+        self.poses = self.exposures = self._grids = None
         if poses is not None:
-            photos = [view.photo_index for view in self._views]
-            self.poses = Poses(poses, options.pose_lr, self._cameras, photos, start.means, ranks)
+            photos, points = [view.photo_index for view in self._views], outset.landmarks
+            self.poses = Poses(poses, options.pose_lr, self._cameras, photos, points, ranks)
         if options.use_bilateral_grid:
             count = len(self._views)
             self._grids = Grids(options.grid_shape, options.grid_lr, count, device, ranks)
+        # A gain would also change the background that shows through a photo with alpha.
+        elif options.learn_exposure and not any(photo.has_alpha for photo in capture.train):
+            self.exposures = Exposures(capture, total_steps, device, ranks)
 
     def _choose_halvings(self, coarsest: int, protocol: Protocol) -> int:
         """How many times the resolution doubles. Refuses sizes that cannot be trained on."""
@@ -164,13 +184,18 @@ class TrainingLoop:
         if subpixels > 1:
             camera = camera.scaled(subpixels)
             corrections.append(Differentiated(partial(average_down, side=subpixels)))
+        if self.exposures:
+            exposing = self.exposures.correction(index, target, step)
+            corrections.append(exposing)
         if self._grids:
             grid = self._grids.adam.row(index)
             corrections.append(Differentiated(partial(self._grids.apply, grid)))
 
         objective = Corrected(self._objective(target, index, background), corrections)
-        loss = self.fitter.minimise(objective, camera, background)
+        loss = self.fitter.minimise(self._guided(objective, target, index), camera, background)
 
+        if self.exposures:
+            self.exposures.keep(index, exposing)
         visits = self.total_steps * ranks.count / len(self._views)
         factor = rate_factor(step / self.total_steps, visits)
         if self.poses:
@@ -185,6 +210,16 @@ class TrainingLoop:
         return InPython(
             lambda image, scene: loss(image, scene, target, index, background), self.fitter.method
         )
+
+    def _guided(self, objective: Objective, target: Target, index: int) -> Objective:
+        """Draws the scene's depth to the measured one, and away from where the sky is."""
+        outset, weight = self._outset, self._options.depth_weight
+        if target.depth is not None and outset.has_depth and weight:
+            objective = DepthGuided(objective, target.depth, weight)
+        if outset.sky_distance and index in self._sky and self.fitter.steps_done % _SKY_EVERY == 0:
+            far = self._sky[index] * (_BEYOND_THE_DOME * outset.sky_distance)
+            objective = DepthGuided(objective, far, _SKY_WEIGHT)
+        return objective
 
     def _halvings_at(self, step: int) -> int:
         doublings = step / self.total_steps * FULL_RUN / self._options.resolution_schedule
@@ -217,7 +252,8 @@ class TrainingLoop:
             "transform": self._capture.transform,
             "scale": self._capture.scale,
             "background": self.background,
-            **{name: adam.state_dict() for name, adam in self._tables().items()},
+            "outset": self._outset.packed(),
+            **{name: table.state_dict() for name, table in self._tables().items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -228,14 +264,15 @@ class TrainingLoop:
                 f"gives ({len(now)}). Resume with the same data and the same parser flags."
             )
         self.fitter.load_state_dict(state["fitter"])
-        for name, adam in self._tables().items():
+        for name, table in self._tables().items():
             if state.get(name):
-                adam.load_state_dict(state[name])
+                table.load_state_dict(state[name])
 
-    def _tables(self) -> dict[str, RowAdam]:
+    def _tables(self) -> dict[str, RowAdam | Exposures]:
         """What is learned about each photo, by its key in a checkpoint."""
         corrections = {"poses": self.poses, "exposures": self._grids}
-        return {name: each.adam for name, each in corrections.items() if each}
+        rows = {name: each.adam for name, each in corrections.items() if each}
+        return rows | ({"gains": self.exposures} if self.exposures else {})
 
 
 def _background(capture: Capture, options: LoopOptions, protocol: Protocol) -> tuple[bool, Colour]:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
@@ -72,12 +73,13 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Photometric:
-    """L1 and SSIM against a photo, in one native pass."""
+    """L1, SSIM and L2 against a photo, in one native pass."""
 
     target: Tensor
     background: Sequence[float]
     mask: Tensor | None
     ssim_weight: float
+    l2_weight: float
     needs_depth = False
     repeatable = True
 
@@ -85,7 +87,7 @@ class Photometric:
         rgb = image[0]
         d_rgb = spare.view(-1)[: rgb.numel()].view(rgb.shape)
         loss = photometric_loss(
-            rgb, self.target, self.background, self.mask, self.ssim_weight, d_rgb
+            rgb, self.target, self.background, self.mask, self.ssim_weight, d_rgb, self.l2_weight
         )
         return Verdict(loss, [d_rgb], {})
 
@@ -134,3 +136,32 @@ class Corrected:
         for correction in reversed(self._corrections):
             verdict.d_image[0] = correction.backward(verdict.d_image[0])
         return verdict
+
+
+@dataclass(frozen=True)
+class DepthGuided:
+    """Another objective, and a pull on the depth where that is known, which the loss omits."""
+
+    objective: Objective
+    depth: Tensor  # [H, W] of any size, 0 where unknown
+    weight: float
+    needs_depth = True
+
+    @property
+    def repeatable(self) -> bool:
+        return self.objective.repeatable
+
+    def __call__(self, image: Sequence[Tensor], parameters: Parameters, spare: Tensor) -> Verdict:
+        verdict, depth = self.objective(image, parameters, spare), image[2]
+        wanted = self.depth
+        if wanted.shape != depth.shape:
+            wanted = interpolate(wanted[None, None], depth.shape, mode="nearest-exact")[0, 0]
+        weights = (self.weight / depth.numel() / wanted).nan_to_num_(posinf=0)
+        errors = depth - wanted
+        # Far errors count for less, or the sky seen through a gap would outweigh all else.
+        d_depth = errors.sign().mul_(weights).div_((depth / wanted).nan_to_num_(1, 1).clamp_min_(1))
+        d_rgb, *others = verdict.d_image
+        d_others = (
+            [others[0], others[1] + d_depth] if others else [torch.zeros_like(depth), d_depth]
+        )
+        return replace(verdict, d_image=[d_rgb, *d_others])

@@ -12,6 +12,7 @@ from aa_gaussians.protocol import Protocol
 from aa_gaussians.training.schedule import FULL_RUN
 
 _MOST_HASTE, _OPACITY_HASTE = 8, 0.48
+_MANY_CAMERAS, _LEAST_SH_PACE = 200, 0.2
 _LIMITS = {"sh_degree": (0, 3), "ssim_lambda": (0, 1), "max_gaussians": (1, 2**31 - 1)}
 
 
@@ -61,8 +62,10 @@ class Recipe:
     """Add and remove Gaussians during training."""
     sh_degree: int = 3
     """The highest degree of the spherical harmonics, 0 to 3."""
-    ssim_lambda: float = 0.2
+    ssim_lambda: float | None = option(0.3, 0.2)
     """The weight of 1 - SSIM in the loss; L1 has the rest."""
+    l2_lambda: float | None = option(8.0, 0.0)
+    """The weight of the squared error, which is added to that loss."""
     use_scale_regularization: bool = False
     """Penalise Gaussians whose longest axis is over max_gauss_ratio times their shortest."""
     max_gauss_ratio: float = 10.0
@@ -81,20 +84,26 @@ class Recipe:
     """The weight of the mean opacity in the loss."""
     scale_decay: float | None = option(0.0, 0.0, mcmc=0.01)
     """The weight of the mean scale in the loss."""
-    means_lr: float | None = option(8e-5, 1.6e-4, hastened=True)
+    means_lr: float | None = option(1.6e-4, 1.6e-4, hastened=True)
     """The first learning rate of the means, in units of the scene's extent."""
     colour_lr: float | None = option(2.5e-3, 2.5e-3, hastened=True)
     """The learning rate of the constant SH term."""
-    sh_lr: float | None = option(2e-4, 1.25e-4, hastened=True)
-    """The learning rate of the other SH terms."""
+    sh_lr: float | None = option(8e-4, 1.25e-4, hastened=True)
+    """The learning rate of the other SH terms. Our default is lower with few photos."""
     opacity_lr: float | None = option(0.05, 0.05)
     """The learning rate of the opacities' logits."""
     scale_lr: float | None = option(6e-3, 5e-3, hastened=True)
     """The learning rate of the scales' logarithms."""
     rotation_lr: float | None = option(1.2e-3, 1e-3, hastened=True)
     """The learning rate of the quaternions."""
-    final_lr_factor: float | None = option(0.1, 1.0)
-    """What the learning rates other than the means' fall to over the second half of the run."""
+    means_lr_decay: float | None = option(0.1, 0.01)
+    """What the means' learning rate falls to, exponentially, over the whole run."""
+    means_lr_by_size: float | None = option(0.7, 0.0)
+    """A Gaussian's mean moves in steps that grow with this power of its size."""
+    final_lr_factor: float | None = option(0.01, 1.0)
+    """What all learning rates fall to, in a straight line, over the second half of the run."""
+    sparse_adam: bool | None = option(True, False)
+    """Leave the Gaussians that a step does not see as they are, which is faster."""
 
     @staticmethod
     def fine_tune() -> Recipe:
@@ -102,7 +111,10 @@ class Recipe:
         return Recipe(
             strategy="adaptive",
             densify=False,
+            ssim_lambda=0.2,
+            l2_lambda=0.0,
             means_lr=1e-4,
+            means_lr_by_size=0.0,
             colour_lr=0.01,
             sh_lr=1e-3,
             opacity_lr=0.1,
@@ -124,9 +136,14 @@ class Recipe:
                 raise ValueError(f"{each.name} must be from {low} to {high}, not {value}")
 
     def settled(
-        self, method: Method, protocol: Protocol, views: int = FULL_RUN, random_start: bool = False
+        self,
+        method: Method,
+        protocol: Protocol,
+        views: int = FULL_RUN,
+        cameras: int = _MANY_CAMERAS,
+        random_start: bool = False,
     ) -> Settled:
-        """The defaults filled in, for a run that sees `views` images in all."""
+        """The defaults filled in, for a run that sees `views` images in all, from `cameras`."""
         self.validate()
         papers = protocol.recipe == "papers"
         strategy = self.strategy or (method.traits.published_strategy if papers else "adaptive")
@@ -143,6 +160,9 @@ class Recipe:
                     value = default.mcmc
             values[each.name] = value
         settled = Settled(**values | {"strategy": strategy})
+        # With few photos, colours that change freely with the view fit each and no other.
+        if self.sh_lr is None and not papers:
+            settled.sh_lr *= min(max(cameras / _MANY_CAMERAS, _LEAST_SH_PACE), 1)
         # Division fades Gaussians, and in a very short run they must recover sooner. Faint ones
         # are slow to draw, and other viewers round them away. Random points would set as
         # floaters, though.

@@ -32,6 +32,7 @@ class Plan:
     steps: int
     ranks: int  # each step sees this many views
     extent: float  # the length that rates and sizes are measured in
+    focal: float  # the longest among the training views, in pixels
     cap: int  # the most Gaussians
     white_background: bool
 

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
+from aa_gaussians.captures.lengths import viewing_distance
 from aa_gaussians.protocol import Protocol
 from aa_gaussians.training.initialise import camera_to_world
 
 BYTES_PER_GAUSSIAN = 2_500
 """Parameters and moments, their copy while densifying, the rasterizer's scratch, and some spare."""
+_PER_ROOT_PIXEL, _FEWEST, _MOST = 60, 1_000, 3_000_000
 
 
 def extent(cameras: Sequence[Camera], means: Tensor, protocol: Protocol) -> float:
-    """The papers' measure is the cameras' spread, which is too small if they all face one way."""
-    positions = camera_to_world(cameras)[:, :3, 3]
-    spread = 1.1 * (positions - positions.mean(0)).norm(dim=1).max().item()
+    """How far the cameras are from what they see. The papers measure the cameras' spread."""
     if protocol.recipe == "ours" and len(means):
-        spread = max(spread, (means.cpu() - positions.mean(0)).norm(dim=1).median().item())
-    return spread or 1.0
+        return 1.2 * viewing_distance(cameras, means)
+    positions = camera_to_world(cameras)[:, :3, 3]
+    return 1.1 * (positions - positions.mean(0)).norm(dim=1).max().item() or 1.0
 
 
-def budget(cameras: Sequence[Camera], initial_count: int) -> int:
-    """A Gaussian for every 200 training pixels, and up to ten times that for a small capture."""
+def budget(cameras: Sequence[Camera], seeds: int, protocol: Protocol) -> int:
+    """Ours follows the root of the training pixels, as more photos mostly show the same again.
+
+    The papers give MCMC the count of another method's run, for which this stands in.
+    """
     pixels = sum(camera.width * camera.height for camera in cameras)
-    return max(min(max(pixels // 200, min(pixels // 20, 100_000)), 3_000_000), 3 * initial_count)
+    if protocol.recipe == "papers":
+        return max(min(max(pixels // 200, min(pixels // 20, 100_000)), _MOST), 3 * seeds)
+    return min(int(_PER_ROOT_PIXEL * math.sqrt(pixels)), max(pixels // 10, _FEWEST), _MOST)

@@ -89,7 +89,11 @@ def test_sampling_rates(device):
 def test_the_fused_step_is_autograd_and_torchs_adam(device, name, exchange):
     camera, target = awkward_camera(32, 24), photograph(awkward_camera(32, 24))
     recipe = Recipe(
-        densify=False, opacity_decay=0.01, use_scale_regularization=True, max_gauss_ratio=4
+        densify=False,
+        opacity_decay=0.01,
+        use_scale_regularization=True,
+        max_gauss_ratio=4,
+        means_lr_by_size=0.0,
     )
     reduce = (lambda tensor: None) if exchange else None
     scene = random_scene(140, 1).to(device)
@@ -106,7 +110,8 @@ def test_the_fused_step_is_autograd_and_torchs_adam(device, name, exchange):
         scene = Gaussians(
             means, quats, scales.exp(), opacities.sigmoid(), torch.cat(colours, 1), rates
         )
-        loss = reference_loss(render(scene, camera, name, WHITE).rgb.cpu(), target)
+        rgb = render(scene, camera, name, WHITE).rgb.cpu()
+        loss = reference_loss(rgb, target, ssim_weight=0.3, l2_weight=8.0)
         ratio = scene.scales.amax(1) / scene.scales.amin(1)
         adam.zero_grad()
         (loss + 0.01 * (scene.opacities.mean() + ratio.clamp_min(4).mean())).backward()
@@ -130,7 +135,7 @@ def test_the_fused_step_is_autograd_and_torchs_adam(device, name, exchange):
 def test_the_second_moment_decays_although_it_has_16_bits():
     camera = awkward_camera(8, 8)
     scene = random_scene(64, 0)
-    fitter = Fitter(scene, [camera], Method(), Recipe.fine_tune(), 1000)
+    fitter = Fitter(scene, [camera], Method(), replace(Recipe.fine_tune(), sparse_adam=False), 1000)
     moments = fitter.state_dict()["parameters"]["moments"]["sh"].fill_(0x3F80)  # 0 and 1.0
     nothing = torch.zeros(8, 8, dtype=torch.bool)
     for _ in range(1000):
@@ -277,7 +282,9 @@ def test_a_loss_in_python_steps_as_autograd_does(device, exchange):
 
 
 def test_the_loss_in_python_densifies_as_the_fused_one_does():
-    (fused, views), (in_python, _) = (new_fitter(steps=200) for _ in range(2))
+    (fused, views), (in_python, _) = (
+        new_fitter(steps=200, ssim_lambda=0.2, l2_lambda=0.0) for _ in range(2)
+    )
     train(fused, views, 60)
     for step in range(60):
         camera, target = views[step * 5 % len(views)]
@@ -334,3 +341,14 @@ def test_as_published_the_near_plane_hides_splats_and_aaa_does_not_filter_the_un
     assert fitted("mip", False) == fitted("aaa", False) == (1, pytest.approx(20 / 0.15))
     assert fitted("mip", True) == (0, 10)
     assert fitted("aaa", True) == (1, math.inf)
+
+
+def test_a_larger_gaussian_takes_a_longer_step(device):
+    camera = Camera.look_at((0, 0, -4), (0, 0, 0), (0, -1, 0), 100, 64, 32)
+    scene = replace(random_scene(2, 0), means=torch.tensor([[-0.6, 0, 0], [0.6, 0, 0]]))
+    scene = replace(scene, scales=torch.tensor([[0.02, 0.01, 0.01], [0.02, 0.08, 0.01]]))
+    recipe = Recipe(densify=False, means_lr=1e-3, means_lr_by_size=0.5)
+    fitter = Fitter(scene.to(device), [camera], "mip", recipe, 100)
+    fitter.step(camera, photograph(camera).to(device), WHITE)
+    small, large = (fitter.scene().means.cpu() - scene.means).abs().amax(dim=1)
+    assert large / small == pytest.approx(2, rel=0.02)

@@ -15,10 +15,13 @@ _RESET_OPACITY = 0.01
 _RESET_EVERY, _RESET_ON_WHITE = 3_000, 500  # steps of a full run
 _LARGEST_CLONE = 0.01  # of the scene's extent; larger Gaussians split
 _LARGEST_KEPT = 0.1
+_WIDEST_KEPT = 0.3  # ours: of that or, as the sky is far, of its distance from the cameras
+_LAST_SWEEP = 27_000  # a step of a full run
 _SPLIT_SHRINK = 1.6
+_POPULARITY = 0.5
 _FULL_CAP_AT = 0.8  # of the way through densification
 # Two halves, moved this many standard deviations along the long axis, look much like their parent.
-_HALF_OFFSET, _HALF_LENGTH, _HALF_WIDTH, _HALF_OPACITY = 0.8, 0.6, 0.9, 0.7
+_HALF_OFFSET, _HALF_LENGTH, _HALF_WIDTH, _HALF_OPACITY = 0.8, 0.6, 0.9, 0.85
 
 
 class Adaptive(Strategy):
@@ -31,6 +34,8 @@ class Adaptive(Strategy):
             early = [plan.at(_RESET_ON_WHITE)] if plan.white_background else []
             resets = {step for step in [*early, *range(every, end, every)] if step < end}
             events.append(Event(reset_opacity, resets))
+        if plan.protocol.recipe == "ours":
+            events.append(Event(_drop_faint, {plan.at(_LAST_SWEEP)}))
         return events
 
     def densify(self, parameters: Parameters, moment: Moment) -> Parameters:
@@ -41,12 +46,14 @@ class Adaptive(Strategy):
         score = (absolute if recipe.use_absgrad else plain) / views.clamp_min(1)
         divide = keep & (score >= recipe.densify_grad_thresh)
         if moment.step > plan.at(_RESET_EVERY):
-            keep &= torch.where(divide, size / _SPLIT_SHRINK, size) <= _LARGEST_KEPT * plan.extent
+            keep &= torch.where(divide, size / _SPLIT_SHRINK, size) <= _largest(parameters, plan)
             divide &= keep
         if not keep.any():  # nothing could ever grow back
             return parameters
         room = max(_cap_so_far(moment) - int(keep.sum()), 0)
         if divide.sum() > room:
+            if plan.protocol.recipe == "ours":  # what more photos see is worth more
+                score = score * views**_POPULARITY
             divide[(score * divide).argsort(descending=True, stable=True)[room:]] = False
 
         result, rows, parents = parameters.repeated(keep.long() + divide)
@@ -58,6 +65,17 @@ class Adaptive(Strategy):
             result.restart_moments(rows[1::2])
             _scatter(result, rows[large], moment.generator)
         return result
+
+
+def _largest(parameters: Parameters, plan: Plan) -> Tensor | float:
+    if plan.protocol.recipe == "papers":
+        return _LARGEST_KEPT * plan.extent
+    return _WIDEST_KEPT * (plan.focal / parameters.rates[0]).clamp_min(plan.extent)
+
+
+def _drop_faint(parameters: Parameters, moment: Moment) -> Parameters:
+    rows = (parameters.values["opacities"].sigmoid() >= MIN_OPACITY).nonzero()[:, 0]
+    return parameters.take(rows) if len(rows) else parameters
 
 
 def _cap_so_far(moment: Moment) -> int:
