@@ -20,9 +20,9 @@ _PROBES = 2048  # Gaussians that vote
 _MARGIN = 1 / 8  # of the image's size; a vote fades out over this beyond the edge
 _FINEST_VOTE = 0.7  # so that what is seen from close by does not outvote the rest
 _RISE = (1.06, 1.16)  # a subdivision doubles as a pixel grows from this to this of what it resolves
-_HEADROOM = 1.15
-"""Samples may be this much denser than in a typical training view. That lets 1/2, 1/4 and 1/8 of
-such a view reach their whole numbers, and keeps every zoom close to the cost of its full size."""
+_NEARLY = 0.88
+"""From this share of 2, 4 or 8 on, that number is taken. It needs no resizing, so it is no slower,
+and it makes 1/2, 1/4 and 1/8 of a training view exact."""
 _LEAST_FRACTION = 4 / 3
 """Resizing from fewer samples than this blurs more than they gain. One step from 1 to here also
 changes the image less than a step from 1 to 1.01 would."""
@@ -31,7 +31,7 @@ _copied = WeakTensorKeyDictionary()  # by a GPU scene's means: what its probes c
 
 
 def samples_across(scene: Gaussians, camera: Camera) -> float:
-    """How many samples to take along a pixel's side. Past 1, it is continuous in the camera."""
+    """How many samples to take along a pixel's side."""
     by_area = math.sqrt(SAMPLE_BUDGET / (camera.width * camera.height))
     affordable = min(by_area, MAX_SIDE / max(camera.width, camera.height), MOST_SUBPIXELS)
     doublings = int(math.log2(max(affordable, 1)))
@@ -42,8 +42,12 @@ def samples_across(scene: Gaussians, camera: Camera) -> float:
     needed, typical = _coarseness(_probes(scene.means, lowest, highest), camera, 2**doublings)
     start, end = _RISE
     risen = (min(max((needed / 2**n - start) / (end - start), 0), 1) for n in range(doublings))
-    samples = min(2 ** sum(risen), _HEADROOM * typical)
-    return samples if samples >= _LEAST_FRACTION else 1
+    # No denser than a typical training view, so that any zoom costs about what that does.
+    samples = min(2 ** sum(risen), typical)
+    if samples < _LEAST_FRACTION:
+        return 1
+    whole = 2 ** math.ceil(math.log2(samples))
+    return whole if samples >= _NEARLY * whole else samples
 
 
 def _probes(*tensors: Tensor) -> np.ndarray:
