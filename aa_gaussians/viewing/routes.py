@@ -20,6 +20,9 @@ _SMOOTHING = 0.15
 _WIDEST_GAP = math.radians(100)
 """An orbit goes all the way round unless it would cross a wider gap between the cameras."""
 _SECTORS = 24
+_JUDGED_STRIDE = 10  # of an orbit's 361 stations
+_IN_SIGHT = 0.6
+"""A view that shows less than this share of what a good one does is blocked, or off the scene."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ def around(scene: Gaussians, cameras: Sequence[Camera], view: Viewpoint) -> Rout
     ordered = np.sort(bearings)
     gaps = np.diff(ordered, append=ordered[0] + 2 * math.pi)
     phases = np.linspace(0, 2 * math.pi, 361)
-    if gaps.max() < _WIDEST_GAP:
+    closed = gaps.max() < _WIDEST_GAP
+    if closed:
         east, north, _ = axes @ (view.eye - target)
         turns = math.atan2(north, east) + phases
     else:
@@ -109,7 +113,21 @@ def around(scene: Gaussians, cameras: Sequence[Camera], view: Viewpoint) -> Rout
     radius, height = (weights @ each / weights.sum(axis=1) for each in (radii, heights))
     places = np.column_stack([radius * np.cos(turns), radius * np.sin(turns), height])
     views = [replace(view, eye=eye, target=target) for eye in target + places @ axes]
-    return Route(_unwrapped(_stations(views, view)), view, gaps.max() < _WIDEST_GAP)
+    clear = _clear_stretch(scene, views, closed)
+    return Route(_unwrapped(_stations(clear, view)), view, closed and len(clear) == len(views))
+
+
+def _clear_stretch(scene: Gaussians, views: list[Viewpoint], closed: bool) -> list[Viewpoint]:
+    """The longest part of a route that does not pass through a tree or behind a wall."""
+    scores = np.array([score for score, _ in judge(scene, views[::_JUDGED_STRIDE])])
+    good = scores >= _IN_SIGHT * np.median(scores)
+    if good.all():
+        return views
+    if closed:  # the stretch may run on past the end
+        views, good = views[:-1] + views, np.r_[good[:-1], good]
+    starts, stops = np.flatnonzero(np.diff(np.r_[0, good, 0])).reshape(-1, 2).T
+    longest = (stops - starts).argmax()
+    return views[starts[longest] * _JUDGED_STRIDE : (stops[longest] - 1) * _JUDGED_STRIDE + 1]
 
 
 def _good_places(scene: Gaussians, view: Viewpoint) -> np.ndarray:
@@ -117,7 +135,7 @@ def _good_places(scene: Gaussians, view: Viewpoint) -> np.ndarray:
     turns = Rotation.from_rotvec(np.outer(np.arange(_SECTORS) * 2 * math.pi / _SECTORS, view.up))
     eyes = view.target + turns.apply(view.eye - view.target)
     scores = np.array([score for score, _ in judge(scene, [replace(view, eye=e) for e in eyes])])
-    good = scores >= 0.6 * scores[0]
+    good = scores >= _IN_SIGHT * scores[0]
     return eyes[np.logical_and.accumulate(good) | np.logical_and.accumulate(good[::-1])[::-1]]
 
 

@@ -82,6 +82,14 @@ def test_an_object_opens_whole_in_any_units_despite_strays(scale, size):
     assert box.contains(scene.means).sum() == len(scene) - 5 and box.size.max() < 3 * scale
 
 
+def test_an_object_that_was_photographed_from_one_side_opens_on_that_side():
+    scene = speckled(count=6000)
+    unseen = scene.means[:, 1] < 0  # the side that is otherwise taken for the front
+    scene.scales[unseen] *= 3
+    scene = scene[~unseen | (torch.arange(len(scene)) % 4 == 0)]
+    assert first_view(speckled(), Z).eye[1] < -1 and first_view(scene, Z).eye[1] > 1
+
+
 def test_a_room_opens_from_within_on_its_subject():
     view = first_view(in_a_room(), Z)
     assert np.abs(view.eye).max() < 5 and np.linalg.norm(view.target) < 1
@@ -134,6 +142,18 @@ def test_an_orbit_keeps_to_the_side_that_was_seen():
     eyes = eyes_of(routes.around(speckled(), cameras, first_view(speckled(), Z, cameras)))
     bearings = np.arctan2(eyes[:, 1], eyes[:, 0]) % (2 * math.pi)
     assert 2.6 < bearings.min() < 2.8 and 3.6 < bearings.max() < 3.8
+
+
+def test_an_orbit_does_not_pass_through_a_bush():
+    scene, cameras = speckled(), orbit(30, 64)
+    view = first_view(scene, Z, cameras)
+    bush = eyes_of(routes.around(scene, cameras, view))[70]
+    scene.means[:20] = 0.9 * torch.from_numpy(bush)
+    scene.scales[:20], scene.opacities[:20] = 0.2, 1
+    route = routes.around(scene, cameras, view)
+    eyes = eyes_of(route)
+    assert not route.closed and np.linalg.norm(eyes - bush, axis=1).min() > 0.5
+    assert np.linalg.norm(np.diff(eyes, axis=0), axis=1).sum() > 15  # of 22 for a full turn
 
 
 @pytest.mark.parametrize("shuffled", [False, True])

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest.mock import MagicMock
 
 import pytest
@@ -20,6 +21,7 @@ from scenes import speckled
 from viser_client import connected
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
+from aa_gaussians import Method
 from aa_gaussians.export.source import Source
 from aa_gaussians.studio.compat import HostChanged
 from aa_gaussians.viewing import origins
@@ -61,8 +63,8 @@ def ns_viewer(pipeline, facade_run, monkeypatch):
 
 
 @contextmanager
-def file_viewer(count=300):
-    viewer = FileViewer(Source(speckled()[:count]), "scene", "127.0.0.1", 0)
+def file_viewer(count=300, **fields):
+    viewer = FileViewer(Source(replace(speckled()[:count], **fields)), "scene", "127.0.0.1", 0)
     try:
         yield viewer
     finally:
@@ -217,6 +219,19 @@ def test_a_file_says_that_up_is_a_guess_and_an_empty_one_opens():
         client.look()
         client.hear(lambda message: message.get("value") == "guessed")
         assert client.frame()[0].max() <= 1  # JPEG's rounding
+
+
+def test_naming_the_method_of_an_authors_file_sets_its_filter_as_they_do():
+    with (
+        file_viewer(method=Method("mip"), method_guessed=True) as viewer,
+        connected(viewer.server.get_port()) as client,
+    ):
+        client.look()
+        client.frame()
+        [page] = viewer.server.get_clients().values()
+        for method in (Method("analytic", filter_3d=False), Method("aaa")):
+            client.set("Method", method.name)
+            until(lambda method=method: viewer.full_order(page).display.look.method == method)
 
 
 @pytest.mark.parametrize("word", ["my door", "it's $HOME; `x`", "a\n```\n{1}", "![a](b.png)"])
