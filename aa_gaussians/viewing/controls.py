@@ -60,7 +60,9 @@ class _LookInputs:
         self, gui: GuiApi, suffix: str, start: Look, trained: Method, guessed: bool
     ) -> None:
         self._trained = trained
-        self._method = gui.add_dropdown(f"Method{suffix}", list(TRAITS), start.method.name)
+        self._method = gui.add_dropdown(
+            f"Method{suffix}", list(TRAITS), initial_value=start.method.name
+        )
         self._filter_3d = gui.add_checkbox(
             f"3D filter{suffix}",
             start.method.filter_3d,
@@ -69,7 +71,7 @@ class _LookInputs:
         self._subpixels = gui.add_dropdown(
             f"Sub-pixels{suffix}",
             list(dict.fromkeys(["auto", "1", "2", "4", str(start.subpixels)])),
-            str(start.subpixels),
+            initial_value=str(start.subpixels),
             hint="Samples along each side of a pixel, once the camera is still",
         )
         self.handles: list[Any] = [self._method, self._filter_3d, self._subpixels]

@@ -26,7 +26,7 @@ class Download:
         self, gui: GuiApi, stem: str, shown: Callable[[], tuple[Source, Box | None]]
     ) -> None:
         self._stem, self._shown = stem, shown
-        self._format = gui.add_dropdown("Format", _SUFFIXES, ".ply")
+        self._format = gui.add_dropdown("Format", _SUFFIXES, initial_value=".ply")
         self._button = gui.add_button("Download", hint="The scene as it is shown, crop and all")
         self._outcome = gui.add_markdown("")
         self._button.on_click(self._send)

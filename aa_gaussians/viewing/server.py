@@ -79,6 +79,7 @@ class PrivateServer(viser.ViserServer):
         if self._sockets is None:
             super().stop()
             raise RuntimeError("This viser cannot be kept private; install viser 0.2.7 or 1.0.0.")
+        self._sockets.get_loop().set_exception_handler(_report_unless_abandoned)
         self.set_theme()
 
     def set_theme(self) -> None:
@@ -140,6 +141,12 @@ def icons_kept_open() -> Iterator[None]:
             )
             stack.enter_context(patch.object(_icons, "tarfile", SimpleNamespace(open=opened)))
         yield
+
+
+def _report_unless_abandoned(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """viser leaves tasks waiting for each page that has gone, which is harmless."""
+    if not context["message"].startswith("Task was destroyed"):
+        loop.default_exception_handler(context)
 
 
 def _listen(host: str, port: int) -> socket.socket:

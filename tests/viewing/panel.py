@@ -51,6 +51,11 @@ WATCH = """
   const post = Worker.prototype.postMessage;
   Worker.prototype.postMessage = function (data, ...rest) {
     if (data?.message?.type === "ViewerCameraMessage") {
+      // viser 1.0 sends the canvas's pixels, which it thins out as it goes on a slow machine.
+      const { clientWidth, clientHeight } = document.querySelector("canvas[data-engine]");
+      if ("image_width" in data.message) {
+        Object.assign(data.message, { image_width: clientWidth, image_height: clientHeight });
+      }
       window.camera = data.message;
       window.moved = window.ticks;
     }

@@ -78,11 +78,15 @@ class Client:
 
     def frame(self):
         """The next one, and its depth as sent."""
-        message = self.hear(lambda each: each["type"] == "BackgroundImageMessage", len(self.heard))
-        colour, depth = (
-            message.get(f"{name}_bytes", message.get(f"{name}_data")) for name in ("rgb", "depth")
-        )
+        message = self.hear(lambda each: _background(each, "rgb"), len(self.heard))
+        colour, depth = (_background(message, name) for name in ("rgb", "depth"))
         return tuple(it and np.asarray(Image.open(io.BytesIO(it))) for it in (colour, depth))
+
+
+def _background(message, part):
+    if message["type"] == "BackgroundImageMessage":
+        return message.get(f"{part}_bytes", message.get(f"{part}_data"))
+    return None
 
 
 def _markdown(message):

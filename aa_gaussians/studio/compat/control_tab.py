@@ -23,8 +23,16 @@ _INPUTS = ("_crop_center", "_crop_scale", "_crop_rot", "_train_speed", "_train_u
 
 class ControlTab(ControlPanel):
     def __init__(self, server: ViserServer, *args: Any, **kwargs: Any) -> None:
-        # Without a step, a colour map's Min and Max take whole numbers only.
-        with patch.object(server.gui, "add_number", partial(server.gui.add_number, step=0.01)):
+        add_dropdown = server.gui.add_dropdown
+        with patch.multiple(
+            server.gui,
+            # Without a step, a colour map's Min and Max take whole numbers only.
+            add_number=partial(server.gui.add_number, step=0.01),
+            # viser 1.0 prints a warning for each initial value that is not given by name.
+            add_dropdown=lambda label, options, first, **rest: add_dropdown(
+                label, options, initial_value=first, **rest
+            ),
+        ):
             super().__init__(server, *args, **kwargs)
         if not all(hasattr(self, name) for name in _INPUTS):
             raise HostChanged(f"its control panel has the inputs {', '.join(_INPUTS)}")
