@@ -96,6 +96,7 @@ class FileViewer:
         return Order.filling(aspect_of(client), self._max_side.value, self._controls.display())
 
     def paint(self, client: ClientHandle, order: Order) -> int:
+        self._stage.fit_window(client)
         box = self._crop_box()
         self._stage.outline(box if order.display.projection == "pinhole" else None)
         camera = self._camera(client, order.width, order.height)

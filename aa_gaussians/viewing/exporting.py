@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import shlex
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from viser import ClientHandle, GuiApi, GuiEvent
 
@@ -17,6 +19,11 @@ from aa_gaussians.formats import FORMATS
 from aa_gaussians.viewing.page import verbatim
 
 _SUFFIXES = [ending for ending in FORMATS if ending.startswith(".")]  # the others are folders
+_AT_ONCE: dict[str, Any] = {  # viser 1.0 would show a link to click, and 0.2.7 has no such option
+    name: True
+    for name in inspect.signature(ClientHandle.send_file_download).parameters
+    if name == "save_immediately"
+}
 
 
 class Download:
@@ -44,7 +51,7 @@ class Download:
                 path = Path(folder, Path(self.name).name)
                 written = export(source, path, Options(box=box_as_written(box, source)))
                 content = path.read_bytes()
-            event.client.send_file_download(path.name, content)
+            event.client.send_file_download(path.name, content, **_AT_ONCE)
             self._outcome.content = f"Exported: {written.count:,}, in {len(content) / 1e6:.1f} MB"
         except (ValueError, OSError) as error:
             self._outcome.content = f"Nothing was exported:\n\n{verbatim(str(error))}"

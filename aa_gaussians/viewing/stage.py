@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ class Stage:
     nodes: SceneApi
     origin: np.ndarray
     scale: float
+    _angles: dict[int, tuple[Viewpoint, float]] = field(default_factory=dict)  # for each page
     _outlined: np.ndarray | None = None
     _outline: SceneNodeHandle | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -39,7 +41,20 @@ class Stage:
             client.camera.position = self.from_scene(view.eye)
             client.camera.look_at = self.from_scene(view.target)
             client.camera.up_direction = view.up
-            client.camera.fov = view.vertical_angle(aspect_of(client))
+            self._set_angle(client, view)
+
+    def fit_window(self, client: ClientHandle) -> None:
+        """Keep the scene whole as the window changes shape, unless the user has set the angle."""
+        if client.client_id not in self._angles:  # its first view failed
+            return
+        view, angle = self._angles[client.client_id]
+        untouched = math.isclose(client.camera.fov, angle, rel_tol=1e-4)
+        if untouched and view.vertical_angle(aspect_of(client)) != angle:
+            self._set_angle(client, view)
+
+    def _set_angle(self, client: ClientHandle, view: Viewpoint) -> None:
+        client.camera.fov = angle = view.vertical_angle(aspect_of(client))
+        self._angles[client.client_id] = view, angle
 
     def outline(self, box: Box | None) -> None:
         """Show this box's edges, or none."""

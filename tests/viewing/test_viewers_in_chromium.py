@@ -150,6 +150,9 @@ def test_the_file_viewer(size, facade_run, page, tmp_path):
         check_download(panel, tmp_path, count)
         upright = panel.toggle("Crop")
         assert change(panel.choose("Up", "-z"), upright) > light(colour) / 5
+        page.set_viewport_size({"width": size[0] - 100, "height": 1000})
+        narrow = panel.settled(lambda picture: picture.shape[0] > 1.5 * picture.shape[1])
+        assert narrow[..., 1].max() > 0.5 and narrow[:, [0, -1], 1].max() < 0.1, "still whole"
         panel.check_faults()
 
 

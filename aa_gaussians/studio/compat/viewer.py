@@ -196,6 +196,7 @@ class GaussianViewer(host.Viewer):
 
     def paint(self, client: ClientHandle, order: Order) -> int:
         panel, model = self.control_panel, self._model
+        self._stage.fit_window(client)
         camera = get_camera(self.get_camera_state(client), order.height, order.width)
         with self._between_steps(), model.displaying(order.display), torch.no_grad():
             box, crop, background = self._crop_box(), None, nullcontext()
