@@ -48,7 +48,7 @@ PhotoLoss = Callable[[Image, Gaussians, Target, int, Colour], Tensor]
 _WHITE, _BLACK = (1.0, 1.0, 1.0), (0.0, 0.0, 0.0)
 _VIEWER_GREY = (0.149, 0.1647, 0.2157)
 """What splatfacto scores on after training on random backgrounds."""
-_SKY_WEIGHT, _SKY_EVERY = 0.08, 3  # drawing depth slows a step, so only some steps guide the sky
+_SKY_WEIGHT, _SKY_EVERY = 0.2, 3  # drawing depth slows a step, so only some steps guide the sky
 _BEYOND_THE_DOME = 1.2
 _THUMBNAIL_SIDE = 100
 _SMALLEST_START = 128  # pixels along the shorter side, when the resolution starts low

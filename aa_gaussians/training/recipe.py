@@ -12,7 +12,7 @@ from aa_gaussians.protocol import Protocol
 from aa_gaussians.training.schedule import FULL_RUN
 
 _MOST_HASTE, _OPACITY_HASTE = 8, 0.48
-_MANY_CAMERAS, _LEAST_SH_PACE = 200, 0.2
+_MANY_CAMERAS, _LEAST_SH_PACE = 200, 0.15
 _LIMITS = {"sh_degree": (0, 3), "ssim_lambda": (0, 1), "max_gaussians": (1, 2**31 - 1)}
 
 
@@ -162,7 +162,7 @@ class Recipe:
         settled = Settled(**values | {"strategy": strategy})
         # With few photos, colours that change freely with the view fit each and no other.
         if self.sh_lr is None and not papers:
-            settled.sh_lr *= min(max(cameras / _MANY_CAMERAS, _LEAST_SH_PACE), 1)
+            settled.sh_lr *= min(max((cameras / _MANY_CAMERAS) ** 2, _LEAST_SH_PACE), 1)
         # Division fades Gaussians, and in a very short run they must recover sooner. Faint ones
         # are slow to draw, and other viewers round them away. Random points would set as
         # floaters, though.

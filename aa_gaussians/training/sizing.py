@@ -33,4 +33,6 @@ def budget(cameras: Sequence[Camera], seeds: int, protocol: Protocol) -> int:
     pixels = sum(camera.width * camera.height for camera in cameras)
     if protocol.recipe == "papers":
         return max(min(max(pixels // 200, min(pixels // 20, 100_000)), _MOST), 3 * seeds)
-    return min(int(_PER_ROOT_PIXEL * math.sqrt(pixels)), max(pixels // 10, _FEWEST), _MOST)
+    # A small capture cannot pin down as many.
+    supported = max(pixels // 85, min(pixels // 10, 100_000), _FEWEST)
+    return min(int(_PER_ROOT_PIXEL * math.sqrt(pixels)), supported, _MOST)

@@ -143,7 +143,8 @@ def _through_a_lens(index, rgb):
 def test_exposure_white_balance_and_vignetting_stay_out_of_the_scene(trained, tmp_path):
     data = yard.write_yard(tmp_path, _through_a_lens)
     loop, without = run(loop_on(data)), run(loop_on(data, learn_exposure=False))
-    assert true_psnr(loop) > max(true_psnr(trained) - 1.5, true_psnr(without) + 1)
+    steady, absorbed = true_psnr(trained), true_psnr(without)
+    assert steady - absorbed > 4 and true_psnr(loop) - absorbed > 0.7 * (steady - absorbed)
     wanted = np.array([_gains(index) for index in range(24) if index % 8])
     assert np.abs(loop.exposures.table[:, GAINS].numpy() - wanted).mean() < 0.05
     assert loop.exposures.table[:, VIGNETTING].mean() == pytest.approx(-0.3, abs=0.1)
