@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -131,7 +132,7 @@ def export(
     lossless: bool = False,
     steps: int | None = None,
     method: MethodName | None = None,
-    spz_version: Literal[3, 4] = 3,
+    spz_version: Literal[3, 4] = 4,
 ) -> None:
     """Write a run or a splat file in any format, cropped or shrunk. The dataset is not needed.
 
@@ -153,7 +154,7 @@ def export(
         lossless: Keep the 3D filter in a filter_3D column, where by default it is baked in.
         steps: The length of each fit. By default 2000 for a budget or a level, else 1000.
         method: How a file that does not name its method was trained.
-        spz_version: Version 4 is smaller, and fewer viewers open it.
+        spz_version: Version 3 is for viewers that do not open 4.
     """
     if (crop_centre is None) != (crop_size is None) or (crop_turn and not crop_size):
         raise ValueError("a crop box needs both --crop-centre and --crop-size")
@@ -206,6 +207,9 @@ def main(args: Sequence[str] | None = None) -> None:
         sys.exit(f"aa-gaussians: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        if args is None:  # the process ends here, and need not take torch's modules apart first
+            gc.freeze()
 
 
 if __name__ == "__main__":

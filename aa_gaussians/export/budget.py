@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import torch
+
 from aa_gaussians.export.merge import thinned
 from aa_gaussians.export.original import Original
 from aa_gaussians.export.refit import refit
 from aa_gaussians.export.worth import Worth, measure_worth
-from aa_gaussians.gaussians import Gaussians
+from aa_gaussians.gaussians import Gaussians, morton_order
 
 _KEPT_IN_A_ROUND = 0.7
 _LAST_ROUND_SHARE = 0.7  # of the steps
@@ -39,11 +41,11 @@ class Shrinker:
         self._finishing = finishing
 
     def to_count(self, scene: Gaussians, count: int) -> Gaussians:
-        return self._finish(*self._approach(scene, self._worth(scene, 0), count), count)
+        return self._finish(*self._approach(*self._start(scene), count), count)
 
     def to_bytes(self, scene: Gaussians, limit: int, size: Callable[[Gaussians], int]) -> Gaussians:
         """A scene whose `size` is nearly `limit` and not over it. The given one's is over it."""
-        start = scene, self._worth(scene, 0)
+        start = self._start(scene)
         least = size(thinned(*start, 1))
         if least > limit:
             raise ValueError(
@@ -70,6 +72,10 @@ class Shrinker:
                 break
         return thinned(*start, 1)
 
+    def _start(self, scene: Gaussians) -> tuple[Gaussians, Worth]:
+        scene = scene[morton_order(scene.means)]  # the rasterizer skips whole runs that are unseen
+        return scene, self._worth(scene, 0)
+
     def _approach(self, scene: Gaussians, worth: Worth, count: int) -> tuple[Gaussians, Worth]:
         """Every round but the last."""
         first, ratio = len(scene), count / len(scene)
@@ -90,8 +96,10 @@ class Shrinker:
     def _worth(self, scene: Gaussians, seed: int) -> Worth:
         original = self._original
         count = max(min(len(original.cameras), _MOST_PROBES), min(_FEWEST_PROBES, self._steps // 8))
-        views = [view.scaled(0.5**self._level) for view in original.views(count, seed + 2)]
-        return measure_worth(scene.to(original.model.means.device), views, seed)
+        views = original.views(count, seed + 2) + original.backdrop_views(count)
+        views = [view.scaled(0.5**self._level) for view in views]
+        behind = original.backgrounds(len(views), torch.Generator().manual_seed(seed))
+        return measure_worth(scene.to(original.model.means.device), views, behind, seed)
 
 
 class _Search:

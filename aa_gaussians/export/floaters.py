@@ -12,6 +12,8 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
+from aa_gaussians.captures.lengths import viewing_distance
+from aa_gaussians.export.backdrop import backdrop
 from aa_gaussians.gaussians import Gaussians
 
 _TOO_CLOSE = 0.1
@@ -29,12 +31,17 @@ def floaters(scene: Gaussians, cameras: Sequence[Camera] = ()) -> Tensor:
 
 def _veils(scene: Gaussians, cameras: Sequence[Camera]) -> Tensor:
     found = torch.zeros(len(scene), dtype=torch.bool)
+    if not cameras:
+        return found
     tree, sample = KDTree(scene.means), scene.means[:: max(1, len(scene) // 5000)]
+    usual = viewing_distance(cameras, scene.means)
     for camera in cameras:
         seen = sample[_in_view(sample, camera)]
         if len(seen):
-            reach = _TOO_CLOSE * float((seen - camera.position).norm(dim=1).median())
-            close = torch.tensor(tree.query_ball_point(camera.position, reach), dtype=torch.long)
+            # A close-up is nearer than usual. Down a street, most of what is in view is hidden.
+            distance = min(float((seen - camera.position).norm(dim=1).median()), usual)
+            within = tree.query_ball_point(camera.position, _TOO_CLOSE * distance)
+            close = torch.tensor(within, dtype=torch.long)
             found[close[_in_view(scene.means[close], camera)]] = True
     return found
 
@@ -57,6 +64,7 @@ def _specks(scene: Gaussians) -> Tensor:
     links = coo_array((np.ones(len(rows), bool), (rows, near[rows, places])), (count, count))
     clump = connected_components(links, directed=False)[1]
     small = np.bincount(clump)[clump] <= count * _LARGEST_CLUMP
+    small &= ~np.isin(clump, clump[backdrop(scene).numpy()])
     if small.all() or not small.any():
         return torch.zeros(count, dtype=torch.bool)
 

@@ -9,6 +9,8 @@ from typing import Literal
 
 from aa_gaussians.export.box import Box
 from aa_gaussians.formats import format_of
+from aa_gaussians.formats.streamed_sog import INDEX
+from aa_gaussians.formats.writing import SpzVersion
 
 Viewer = Literal["0.1", "0.3", "none"]
 Coordinates = Literal["dataset", "model", "upright"]
@@ -30,7 +32,7 @@ class Options:
     max_megabytes: float | None = None
     levels: int = 0
     steps: int | None = None
-    spz_version: Literal[3, 4] = 3
+    spz_version: SpzVersion = 4
 
     def check(self, output: Path) -> None:
         """Refuse at once what would otherwise fail after the fit."""
@@ -49,6 +51,11 @@ class Options:
                 raise ValueError(f"--{name.replace('_', '-')} must be {allowed}, not {value}")
         if self.max_megabytes is not None and not 0 < self.max_megabytes < math.inf:
             raise ValueError(f"--max-megabytes must be a positive number, not {self.max_megabytes}")
+        if self.max_megabytes is not None and self.levels and output.name == INDEX:
+            raise ValueError(
+                f"--max-megabytes is the size of the finest level, and {INDEX} holds all of them. "
+                "Write to NAME.sog, which puts the streamed SOG beside it in NAME.lod/"
+            )
         if not self.lossless:
             return
         if not kind.holds_rates:

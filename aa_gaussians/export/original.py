@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,15 +11,18 @@ import torch
 from torch import Tensor
 
 from aa_gaussians.camera import Camera
+from aa_gaussians.captures.lengths import viewing_distance
 from aa_gaussians.evaluation.scores import psnr
+from aa_gaussians.export.backdrop import views_of_backdrop
 from aa_gaussians.gaussians import Gaussians
-from aa_gaussians.rendering.render import average_down, render
+from aa_gaussians.rendering.render import Image, average_down, render
 
 _NUDGE = 0.03
 """Views are moved off the cameras' poses by about this fraction of their distance to the scene."""
 _SCORED_VIEWS = 12
-_FITTED_VIEWS = 600
-_CACHE_BYTES = 1 << 30
+_FITTED_VIEWS, _VIEWS_PER_BACKDROP = 600, 64
+_FILLED, _VARIETY_WHEN_FILLED = 0.9, 0.2
+_CACHE_BYTES, _PIXEL_BYTES = 1 << 30, 8
 
 
 def overall(psnrs: Tensor) -> float:
@@ -36,7 +40,6 @@ class Original:
     def __init__(self, model: Gaussians, cameras: Sequence[Camera]) -> None:
         self.model, self.cameras = model, cameras
         self.background = model.background or (0.0, 0.0, 0.0)
-        self._sample = model.means[:: max(1, len(model) // 2000)].cpu()
         self._cache: dict[int, Tensor] = {}
         self._room = _CACHE_BYTES
 
@@ -47,11 +50,22 @@ class Original:
         views = []
         for index in range(count):
             camera = self.cameras[int((index + phase) * len(self.cameras) / count)]
-            distance = (self._sample - camera.position).norm(dim=1).median()
             viewmat = camera.viewmat.clone()
-            viewmat[:3, 3] += _NUDGE * distance * torch.randn(3, generator=generator)
+            viewmat[:3, 3] += _NUDGE * self._distance * torch.randn(3, generator=generator)
             views.append(replace(camera, viewmat=viewmat))
         return views
+
+    def backdrop_views(self, others: int) -> list[Camera]:
+        """The views of a sky, if there is one, to go with that many of the scene."""
+        return self._of_backdrop * max(others // _VIEWS_PER_BACKDROP, 4)
+
+    def backgrounds(self, count: int, generator: torch.Generator) -> Tensor:
+        """Colours to put behind the scene, [count, 3], since a viewer's may be any.
+
+        What shows through a scene that fills its views is an accident, and is given less weight.
+        """
+        colours = torch.rand(count, 3, generator=generator)
+        return torch.tensor(self.background).float().lerp(colours, self._variety)
 
     def psnrs(self, scene: Gaussians, level: int = 0) -> Tensor:
         """The scene against the model, in each of some views that no fit sees."""
@@ -60,7 +74,7 @@ class Original:
         for view, truth in self._scored:
             coarse = view.scaled(0.5**level)
             image = render(scene, coarse, background=self.background).rgb.clamp(0, 1)
-            scores.append(psnr(image, average_down(truth, 1 << level)))
+            scores.append(psnr(image, average_down(truth.rgb.clamp(0, 1), 1 << level)))
         return torch.tensor(scores)
 
     def psnr(self, scene: Gaussians, level: int = 0) -> float:
@@ -82,26 +96,40 @@ class Original:
                 view = replace(view, K=K, width=view.width - left, height=view.height - top)
                 rgba = rgba[top:, left:].float()
                 rgba = average_down(rgba, side) if level else rgba
-                behind = torch.rand(3, generator=generator)  # a viewer's may be any colour
+                behind = self.backgrounds(1, generator)[0]
                 image = rgba[..., :3].addcmul(1 - rgba[..., 3:], behind.to(rgba))
                 yield view.scaled(1 / side), image, behind.tolist()
 
     @cached_property
-    def _fitted(self) -> list[Camera]:
-        return self.views(max(_FITTED_VIEWS, len(self.cameras)), seed=0)
+    def _variety(self) -> float:
+        cover = torch.stack([image.alpha.mean() for _, image in self._scored]).median()
+        return _VARIETY_WHEN_FILLED if cover > _FILLED else 1.0
 
     @cached_property
-    def _scored(self) -> list[tuple[Camera, Tensor]]:
-        return [
-            (view, render(self.model, view, background=self.background).rgb.clamp(0, 1))
-            for view in self.views(_SCORED_VIEWS, seed=1)
-        ]
+    def _distance(self) -> float:
+        return viewing_distance(self.cameras, self.model.means)
+
+    @cached_property
+    def _of_backdrop(self) -> list[Camera]:
+        return views_of_backdrop(self.model.to("cpu"))
+
+    @cached_property
+    def _fitted(self) -> list[Camera]:
+        pixels = statistics.fmean(camera.width * camera.height for camera in self.cameras)
+        affordable = min(_FITTED_VIEWS, int(_CACHE_BYTES / (_PIXEL_BYTES * pixels)))
+        count = max(affordable, len(self.cameras))
+        return self.views(count, seed=0) + self.backdrop_views(count)
+
+    @cached_property
+    def _scored(self) -> list[tuple[Camera, Image]]:
+        views = self.views(_SCORED_VIEWS, seed=1)
+        return [(view, render(self.model, view, background=self.background)) for view in views]
 
     def _rgba(self, index: int) -> Tensor:
         if index in self._cache:
             return self._cache[index]
         image = render(self.model, self._fitted[index])
-        rgba = torch.cat([image.rgb, image.alpha[..., None]], dim=2).half()
+        rgba = torch.cat([image.rgb.clamp_max(1), image.alpha[..., None]], dim=2).half()
         if rgba.nbytes <= self._room:
             self._cache[index], self._room = rgba, self._room - rgba.nbytes
         return rgba

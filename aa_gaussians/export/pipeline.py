@@ -21,12 +21,15 @@ from aa_gaussians.export.source import Source
 from aa_gaussians.export.views import centre_and_radius, views_of
 from aa_gaussians.export.writer import Writer
 from aa_gaussians.formats import FORMATS
+from aa_gaussians.formats.streamed_sog import INDEX
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
 from aa_gaussians.native.backend import default_device
 from aa_gaussians.runs.checkpoint import Run
 
 _ADAPTING_STEPS, _SHRINKING_STEPS = 1000, 2000
+_VISITS = 4  # to each camera, at the least
+_VIEWS_TO_FIT, _VIEWS_TO_SCORE = 200, 24  # of a file, which has no cameras
 _VIEWER_CEILING = 35
 """The least that Spark and PlayCanvas score against our image of a file with their own filter."""
 _DEFAULTS = Options()
@@ -64,15 +67,16 @@ def export(source: Source, output: Path, options: Options = _DEFAULTS) -> Writte
     for level in range(1, options.levels + 1):
         scenes.append(job.coarser(scenes[-1], level))
 
-    separate = [] if streamed == [output] else list(enumerate(zip(scenes, paths, strict=True)))
-    psnrs = [job.write(scene, path, level) for level, (scene, path) in separate]
+    separate = [] if streamed == [output] else paths
+    psnrs = [job.score(scenes[level], level) for level in range(len(separate))]
+    for level, path in enumerate(separate):
+        job.write(scenes[level], path, level, psnrs[level])
     for path in streamed:
         job.writer.write_levels(scenes, path)
         print(f"Wrote all {len(scenes)} levels as one streamed SOG, {path}")
     if note := viewer_note(scenes[0].method):
         print(note)
-    written = [path for _, (_, path) in separate] + streamed
-    return Written(written, len(scenes[0]), psnrs[0] if psnrs else None)
+    return Written(separate + streamed, len(scenes[0]), psnrs[0] if psnrs else None)
 
 
 def _split_name(output: Path) -> tuple[str, str]:
@@ -89,10 +93,10 @@ def _level_paths(output: Path, levels: int) -> list[Path]:
 
 
 def _streamed_path(output: Path) -> Path:
-    if output.name.lower() == "lod-meta.json":
+    if output.name == INDEX:
         return output
     name, ending = _split_name(output)
-    return output.parent / (f"{name}.lod" if ending.startswith(".") else "lod") / "lod-meta.json"
+    return output.parent / (f"{name}.lod" if ending.startswith(".") else "lod") / INDEX
 
 
 class _Export:
@@ -115,7 +119,12 @@ class _Export:
 
     @cached_property
     def original(self) -> Original:
-        cameras = self._source.cameras or views_of(self._model)
+        options = self._options
+        changes = (options.max_gaussians, options.max_megabytes, options.sh_degree, self._viewer)
+        fits = options.levels or any(change is not None for change in changes)
+        cameras = self._source.cameras or views_of(
+            self._model, _VIEWS_TO_FIT if fits else _VIEWS_TO_SCORE
+        )
         return Original(self._model.to(default_device()), cameras)
 
     def finest(self) -> Gaussians:
@@ -147,24 +156,27 @@ class _Export:
     def coarser(self, finer: Gaussians, level: int) -> Gaussians:
         return self._shrinker(level).to_count(finer, max(len(finer) // 4, 1))
 
-    def write(self, scene: Gaussians, path: Path, level: int) -> float | None:
-        """Write one file. Where it loses anything, print and return the PSNR that is left."""
-        writer, options = self.writer, self._options
+    def score(self, scene: Gaussians, level: int) -> float | None:
+        """The PSNR of the scene's file against the model, unless it loses nothing."""
+        changed = len(scene) < len(self._model) or scene.sh_degree < self._model.sh_degree
+        if self.writer.format.exact and not changed and self._viewer is None:
+            return None
+        return self.writer.score(scene, self.original, level)
+
+    def write(self, scene: Gaussians, path: Path, level: int, psnr: float | None) -> None:
+        writer = self.writer
         writer.write(scene, path)
         if note := writer.notes.get(scene):
             print(note)
         size = "" if writer.loose else f" ({path.stat().st_size / 1e6:.2f} MB)"
         print(f"Wrote {len(scene):,} Gaussians to {path}{size}")
-        changed = len(scene) < len(self._model) or scene.sh_degree < self._model.sh_degree
-        if writer.format.exact and not changed and self._viewer is None:
-            return None
-        psnr = self.original.psnr(scene if writer.format.exact else writer.read(path, scene), level)
+        if psnr is None:
+            return
         where = "this file" if self._viewer is None else f"a viewer with 2D filter {self._viewer}"
         zoom = f" at 1/{1 << level} of their size" if level else ""
         print(f"PSNR against the model's own images{zoom}, in {where}: {psnr:.1f} dB")
-        if options.viewer is not None and psnr > _VIEWER_CEILING and level == 0:
+        if self._options.viewer is not None and psnr > _VIEWER_CEILING and level == 0:
             print("A web viewer's own rounding and cut-offs usually limit that to 35 to 42 dB.")
-        return psnr
 
     def _selected(self, scene: Gaussians) -> Gaussians:
         """The Gaussians that are wanted. Every fit and score takes these for the whole model."""
@@ -225,7 +237,8 @@ class _Export:
         return plain
 
     def _shrinker(self, level: int) -> Shrinker:
-        steps = _SHRINKING_STEPS if self._options.steps is None else self._options.steps
+        usual = max(_SHRINKING_STEPS, _VISITS * len(self._source.cameras))
+        steps = usual if self._options.steps is None else self._options.steps
         return Shrinker(self.original, steps, level, lambda scene: self._held(scene, level))
 
     def _held(self, scene: Gaussians, level: int) -> Gaussians:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import replace
 from itertools import islice
 
-from rich.progress import track
-
 from aa_gaussians.export.original import Original
 from aa_gaussians.export.portable import needs_rates
+from aa_gaussians.export.progress import progress
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method
 from aa_gaussians.training.fitter import Fitter
@@ -17,13 +15,14 @@ from aa_gaussians.training.recipe import Recipe
 
 _ROUGH = 36
 _RATES = {
-    "means_lr": 1.5e-4,
+    "means_lr": 1.6e-4,
     "colour_lr": 5e-3,
     "sh_lr": 1e-3,
     "opacity_lr": 0.05,
-    "scale_lr": 0.015,
-    "rotation_lr": 5e-3,
+    "scale_lr": 0.02,
+    "rotation_lr": 3.5e-3,
 }
+_RECIPE = replace(Recipe.fine_tune(), means_lr_by_size=0.75, means_lr_decay=0.3)
 
 
 def pace_for(psnr: float) -> float:
@@ -52,12 +51,11 @@ def refit(
     # The fitter would filter again what is already baked in.
     drawn = method if keeps_rates else replace(method, filter_3d=False)
     rates = {name: pace * rate for name, rate in _RATES.items()}
-    recipe = replace(Recipe.fine_tune(), final_lr_factor=0.02 if settle else 0.4, **rates)
+    recipe = replace(_RECIPE, final_lr_factor=0.02 if settle else 0.4, **rates)
     start = replace(scene, method=drawn).to(original.model.means.device)
     fitter = Fitter(start, original.cameras, drawn, recipe, steps)
     lessons = islice(original.lessons(level, seed), steps)
-    title, quiet = f"Fitting {len(scene):,} Gaussians", not sys.stdout.isatty()
-    for lesson in track(lessons, title, steps, transient=True, disable=quiet):
+    for lesson in progress(lessons, f"Fitting {len(scene):,} Gaussians", steps):
         fitter.step(*lesson)
     fitted = fitter.scene().to("cpu")
     if not keeps_rates:

@@ -18,7 +18,7 @@ from aa_gaussians.gaussians import Gaussians
 
 _UNSEEN = 50
 """A change is invisible if it leaves this PSNR in every view: it is under one step of 8 bits."""
-_SLIGHT, _BEYOND_REPAIR = 42, 25
+_SLIGHT, _BEYOND_REPAIR, _NOTICEABLE = 42, 25, 3  # dB
 _REPAIR_ROUNDS, _REPAIR_STEPS, _REPAIR_PACE = 4, 50, 0.1
 
 
@@ -31,7 +31,7 @@ class Writer:
         # A file that named no method is not given one, unless it is adapted to a viewer.
         self._unnamed = source.scene.method is None and options.viewer is None
         self.notes: WeakKeyDictionary[Gaussians, str] = WeakKeyDictionary()
-        self.loose = output.suffix.lower() == ".json"  # its other files lie beside it
+        self.loose = self.format.write is None  # its other files lie beside it
         # Encoding may take seconds, and a size that was measured must be the size that is written.
         self._encoded: WeakKeyDictionary[Gaussians, bytes] = WeakKeyDictionary()
 
@@ -61,8 +61,19 @@ class Writer:
         nearest, found = self._nearest(scene)
         if found:
             psnr = original.psnr(nearest)
-            if psnr < _BEYOND_REPAIR and psnr < original.psnr(scene) - 3:
+            if psnr < _BEYOND_REPAIR and psnr < original.psnr(scene) - _NOTICEABLE:
                 raise _out_of_range(found, psnr)
+
+    def score(self, scene: Gaussians, original: Original, level: int) -> float:
+        """The PSNR that the file will have. A scene that the rounding would ruin is refused."""
+        psnr = original.psnr(self.as_written(scene), level)
+        if psnr < _BEYOND_REPAIR and psnr < original.psnr(scene, level) - _NOTICEABLE:
+            raise ValueError(
+                f"{self.format.name}'s rounding would leave only {psnr:.1f} dB, so nothing is "
+                "written. If the scene lies far from its origin, pass --coordinates model; if a "
+                "few Gaussians lie far from the rest, crop it. A .ply holds any value."
+            )
+        return psnr
 
     def size(self, scene: Gaussians) -> int:
         """How many bytes the scene would take."""
@@ -73,7 +84,7 @@ class Writer:
             return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
 
     def as_written(self, scene: Gaussians) -> Gaussians:
-        """The scene with the format's rounding."""
+        """The scene with the format's rounding, back in the source's coordinates."""
         if self.format.exact:
             return scene
         with TemporaryDirectory() as folder:
@@ -81,7 +92,7 @@ class Writer:
             if not self.loose:
                 self._bytes(scene)
             self.write(scene, path)
-            return self.read(path, scene)
+            return replace(self.placement.inverse()(load(path)), method=scene.method)
 
     def write(self, scene: Gaussians, path: Path) -> None:
         if scene in self._encoded:
@@ -92,10 +103,6 @@ class Writer:
 
     def write_levels(self, levels: Sequence[Gaussians], path: Path) -> None:
         save_levels([self._placed(level, path) for level in levels], path)
-
-    def read(self, path: Path, written: Gaussians) -> Gaussians:
-        """What a file holds, back in the source's coordinates."""
-        return replace(self.placement.inverse()(load(path)), method=written.method)
 
     def _bytes(self, scene: Gaussians) -> bytes:
         if scene in self._encoded:

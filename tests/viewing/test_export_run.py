@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -205,3 +207,20 @@ def test_an_export_never_lands_on_the_files_that_it_came_from(tmp_path, kind):
     assert seeds.read_bytes() == before
     for _ in range(2):  # an earlier export in the dataset's folder is replaced
         export_run(run, seeds.with_name("scene.ply"))
+
+
+def test_rounding_that_would_ruin_the_scene_stops_the_export(tmp_path):
+    scene = speckled(Method("classic"))
+    scene.means[0], scene.sh[0, 0] = 50.0, 1e7  # it takes up all of SOG's table of colours
+    with pytest.raises(ValueError, match=r"rounding would leave only .* nothing is written"):
+        export_run(run_of(scene), tmp_path / "a.sog", Options(coordinates="model"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_imports_nothing_slow():
+    program = "from aa_gaussians.cli import main; main(['export', '--help'])"
+    command = [sys.executable, "-X", "importtime", "-c", program]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "--max-gaussians" in result.stdout and "tyro" in imported
+    assert not imported & {"torch", "numpy", "nerfstudio"}
