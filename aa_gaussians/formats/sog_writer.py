@@ -19,6 +19,7 @@ from aa_gaussians.formats.common import (
     json_bytes,
     log_sizes,
     middle_sizes,
+    remoteness,
     to_bytes,
     unit_quats,
 )
@@ -35,7 +36,8 @@ _COLOUR_ERROR = 4 / 255
 """The palette grows until a Gaussian's colour is off by about this, averaged over directions."""
 _SIZE_POWER = 2.5
 """Its squared error falls about as this root of its size."""
-_AREA_POWER = 0.5
+_LEAST_GROWTH, _MOST_GROWTH = 1.2, 3
+"""Of its size, in one try. The error falls faster as the size nears the count of Gaussians."""
 _WEBP = dict(method=1, quality=25)
 
 
@@ -56,7 +58,8 @@ def sog_files(scene: Gaussians, rows: np.ndarray | None = None) -> dict[str, byt
     rows = morton_order(scene.means).numpy() if rows is None else rows
     turns, scales = _least_turned(scene.quats.numpy()[rows], scene.scales.numpy()[rows])
     opacities, sh = scene.opacities.numpy()[rows], scene.sh.numpy()
-    weights = _weights(opacities, scales)
+    means = scene.means.numpy()[rows]
+    weights = _weights(means, opacities, scales)
     meta: dict[str, Any] = {"version": 2, "asset": GENERATOR, "count": len(rows)}
     images = {}
     # Pillow releases the GIL, so the images are compressed while the palette is being chosen.
@@ -66,7 +69,7 @@ def sog_files(scene: Gaussians, rows: np.ndarray | None = None) -> dict[str, byt
             images[f"{name}.webp"] = pool.submit(_webp, texels, width)
             return f"{name}.webp"
 
-        low, high, steps = _positions(scene.means.numpy()[rows], scales)
+        low, high, steps = _positions(means, scales)
         files = [add("means_l", steps.astype(np.uint8)), add("means_u", to_bytes(steps >> 8))]
         meta["means"] = {"mins": low.tolist(), "maxs": high.tolist(), "files": files}
         # The part left out is always w, the first, which an alpha of 252 stands for.
@@ -103,10 +106,10 @@ def description(scene: Gaussians, with_comments: bool = True) -> dict[str, Any]:
     return {**model, "comments": comments_of(scene)} if with_comments else model
 
 
-def _weights(opacities: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """How much each Gaussian's errors show. Area is damped, as large ones tend to be far away."""
+def _weights(means: np.ndarray, opacities: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """How much each Gaussian's errors show: its opacity times its width as seen from the middle."""
     area = np.maximum(scales.max(axis=1).astype(np.float64) * middle_sizes(scales)[:, 0], 1e-60)
-    weights = np.maximum(opacities, 1 / 255) * area**_AREA_POWER
+    weights = np.maximum(opacities, 1 / 255) * np.sqrt(area) / np.maximum(remoteness(means), 1)
     return np.maximum(weights / weights.mean(), 1e-6).astype(np.float32)
 
 
@@ -146,12 +149,15 @@ def _least_turned(quats: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np
 
 def _palette(vectors: Vectors) -> tuple[np.ndarray, np.ndarray]:
     size = min(max(len(vectors) // _GAUSSIANS_PER_ENTRY, _SMALLEST_PALETTE), _LARGEST_PALETTE)
-    entries, labels, error = palette(vectors, size)
-    # The harmonics are orthonormal, so over 3 channels and 4 pi of directions, this is the error.
-    excess = min(error / (12 * math.pi) / _COLOUR_ERROR**2, _LARGEST_PALETTE)
-    if (wanted := min(int(size * excess**_SIZE_POWER), _LARGEST_PALETTE)) > 1.05 * size:
-        entries, labels, _ = palette(vectors, wanted)
-    return entries, labels
+    while True:
+        entries, labels, error = palette(vectors, size)
+        # The harmonics are orthonormal, so this is its mean over 3 channels and all directions.
+        excess = error / (12 * math.pi) / _COLOUR_ERROR**2
+        growth = min(min(excess, _MOST_GROWTH) ** _SIZE_POWER, _MOST_GROWTH)
+        wanted = min(int(size * growth), _LARGEST_PALETTE)
+        if wanted < _LEAST_GROWTH * size:
+            return entries, labels
+        size = wanted
 
 
 def _short(book: np.ndarray) -> list[float]:
