@@ -146,7 +146,7 @@ class _Case:
 
         image, gradient = self._noise(*self.size, 3).sigmoid(), self._noise(*self.size, 3)
         target = (255 * self._noise(*self.size, 4).sigmoid()).to(torch.uint8)
-        yield "loss", photometric_loss(image, target, BACKGROUND, gradient=gradient)
+        yield "loss", photometric_loss(image, target, BACKGROUND, gradient=gradient, l2_weight=1.0)
         yield "gradient of the loss", gradient
 
         values, bound, optimizer = self._trainable(sparse=False, decay=0.5)
@@ -173,7 +173,9 @@ class _Case:
         values = [means.clone(), quats.clone(), scales.log(), opacities.logit(), sh.clone()]
         moments = [torch.full_like(v, _ONE_AS_SECOND_MOMENT, dtype=torch.int32) for v in values]
         optimizer = self.rasterizer.module.Optimizer([share(m.view(torch.uint32)) for m in moments])
-        optimizer.set([1.0] * 6, 1.0, decay, decay, decay, 2.0, decay, seed=1, sparse=sparse)
+        extras = dict.fromkeys(("opacity_decay", "scale_decay", "ratio_decay", "noise"), decay)
+        extras |= {"max_ratio": 2.0, "size_power": 0.5, "log_size": -2.0}
+        optimizer.set([1.0] * 6, second_correction=1.0, seed=1, sparse=sparse, **extras)
         return values, self.rasterizer.scene(values, self.scene.sampling_rates, raw=True), optimizer
 
 

@@ -63,6 +63,7 @@ def test_gaussians_out_of_view_are_neither_projected_sorted_nor_updated(emulator
         few, more = (step_counts(emulator, scene, camera, name)[1] for scene in (one, many))
         assert torch.equal(render(one, camera, name).rgb, render(many, camera, name).rgb)
     assert few.projected_warps == more.projected_warps == 10
+    assert few.updated_warps == more.updated_warps == 10
     assert more.sorted_pairs < few.sorted_pairs + len(many) / 10
 
 

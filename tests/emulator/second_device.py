@@ -269,6 +269,9 @@ class _Calls(TorchFunctionMode):
                 raise RuntimeError(f"A CPU generator for a CUDA tensor, at {_site()}")
             made = self._make(function, args, kwargs)
             return (machine.move if name in _FROM_HOST_VALUES else machine.place)(made, card)
+        elif getattr(function, "__module__", None) == "torch.nn.functional":
+            with self:  # these are written in Python, and ask where their arguments are
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
         return function(*args, **kwargs)
 
     @staticmethod

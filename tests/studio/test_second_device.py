@@ -8,6 +8,7 @@ import captures
 import pytest
 import runs
 import torch
+from core import yard
 from emulator.counts import no_sabotage
 from emulator.second_device import card_of, pretend_gpus
 from nerfstudio.scripts.exporter import ExportGaussianSplat
@@ -21,19 +22,23 @@ from aa_gaussians import (
     Method,
     Recipe,
     cli,
+    formats,
     read_capture,
     render,
     render_features,
 )
 from aa_gaussians.captures.image_cache import ImageCache
 from aa_gaussians.check import awkward_camera, psnr, random_scene
+from aa_gaussians.evaluation.levels import Scorer
 from aa_gaussians.export.box import Box
 from aa_gaussians.export.source import Source
 from aa_gaussians.gsplat import rasterization
 from aa_gaussians.native import backend, first_use
 from aa_gaussians.protocol import Protocol
 from aa_gaussians.studio import launch
+from aa_gaussians.training.corrections.exposure_guess import ExposureGuess
 from aa_gaussians.training.loop import TrainingLoop
+from aa_gaussians.training.loop_options import LoopOptions
 from aa_gaussians.training.schedule import Event
 from aa_gaussians.training.sizing import BYTES_PER_GAUSSIAN
 from aa_gaussians.training.strategies import Strategy
@@ -169,13 +174,42 @@ def test_the_python_api_gives_the_cpus_images_and_gradients(machine):
         torch.testing.assert_close(there.cpu(), here)
 
 
-def test_most_steps_never_wait_for_the_gpu(machine, few):
-    loop, waiting = TrainingLoop(read_capture(few), "mip", 30_000, device="cuda"), 0
-    for _ in range(40):
-        machine.waits.clear()
+@pytest.fixture(scope="module")
+def outdoors(tmp_path_factory):
+    """A capture with sky, and measured depth."""
+    return read_capture(yard.write_yard(tmp_path_factory.mktemp("yard"), depth_unit=1e-3))
+
+
+@pytest.mark.usefixtures("_already_checked")
+def test_sky_depth_exposures_and_a_start_from_a_file_are_the_cpus(outdoors, tmp_path):
+    def trained(device, steps, **options):
+        recipe = Recipe(max_gaussians=3000)
+        loop = TrainingLoop(outdoors, "mip", steps, recipe, LoopOptions(**options), device=device)
+        for _ in range(steps):
+            loop.step()
+        guess = ExposureGuess(loop.exposures.state_dict())
+        scorer = Scorer(loop.fitter.scene(), loop.background, colour_fit=True, expose=guess)
+        scores = scorer.summary(outdoors.eval_views[:1])
+        return loop.fitter.scene().to("cpu"), (scores["psnr"], scores["cc_psnr"])
+
+    def results(device):
+        first, scores = trained(device, 40)
+        formats.save(first, tmp_path / "scene.ply")
+        second, _ = trained(device, 5, init_from=tmp_path / "scene.ply")
+        return {"first": first.tensors(), "scores": scores, "second": second.tensors()}
+
+    with pretend_gpus():
+        there = results("cuda")
+    runs.assert_same(there, results("cpu"))
+
+
+def test_a_step_between_events_never_waits_for_the_gpu(machine, outdoors):
+    loop = TrainingLoop(outdoors, "mip", 30_000, device="cuda")
+    loop.fitter.steps_done = 3001  # exposures are being fitted
+    machine.waits.clear()
+    for _ in range(20):
         loop.step()
-        waiting += bool(machine.waits)
-    assert waiting <= 4, machine.waits
+    assert not machine.waits
 
 
 def test_a_growing_scene_does_not_keep_the_whole_card(machine):
