@@ -14,7 +14,8 @@ import pycolmap
 from aa_gaussians.captures.image_files import SUFFIXES, CaptureError
 from aa_gaussians.prepare.features import Features
 from aa_gaussians.prepare.levelling import level
-from aa_gaussians.prepare.poses import match_likely_pairs, reconstruct
+from aa_gaussians.prepare.parallax import share_with_parallax
+from aa_gaussians.prepare.poses import Solution, match_likely_pairs, reconstruct
 from aa_gaussians.prepare.stills import Still, gather_photos, photos_in
 from aa_gaussians.prepare.video import extract_frames
 
@@ -64,15 +65,15 @@ def prepare(
         features = Features(scratch, images, stills, threads)
         features.extract(fisheye)
         match_likely_pairs(features, is_video=photos is None)
-        models = _posed(source, features, thing)
-        level(models[0])
+        solution = _posed(source, features, thing)
+        level(solution.models[0])
         (scratch / "sparse/0").mkdir(parents=True)
-        models[0].write(scratch / "sparse/0")
+        solution.models[0].write(scratch / "sparse/0")
         output.mkdir(exist_ok=True)
         for part in ("images", "masks", "sparse"):
             if (scratch / part).exists():
                 (scratch / part).rename(output / part)
-    _report(models, stills, thing, output)
+    _report(solution, stills, thing, output)
 
 
 def _check(source: Path, output: Path, frames: int | None, threads: int | None) -> None:
@@ -94,22 +95,19 @@ def _default_threads() -> int:
     return max(1, min(cores or 1, int(psutil.virtual_memory().available / _BYTES_PER_THREAD)))
 
 
-def _posed(source: Path, features: Features, thing: str) -> list[pycolmap.Reconstruction]:
-    parallax = features.share_with_parallax()
+def _posed(source: Path, features: Features, thing: str) -> Solution:
+    parallax = share_with_parallax(features)
     if parallax is None:
         raise CaptureError(f"no two {thing} of {source} show the same thing clearly. {_ADVICE}")
-    models = reconstruct(features) if parallax > _HARDLY_ANY_PARALLAX else []
-    if models and models[0].num_reg_images() >= _FEWEST and models[0].num_points3D():
-        return models
+    if parallax > _HARDLY_ANY_PARALLAX and (solution := reconstruct(features)).models:
+        return solution
     if parallax < _LITTLE_PARALLAX:
         raise CaptureError(f"{source} {_NO_PARALLAX}")
     raise CaptureError(f"none of the {len(features.stills)} {thing} got a pose. {_ADVICE}")
 
 
-def _report(
-    models: list[pycolmap.Reconstruction], stills: list[Still], thing: str, output: Path
-) -> None:
-    model = models[0]
+def _report(solution: Solution, stills: list[Still], thing: str, output: Path) -> None:
+    model, *others = solution.models
     posed = {model.image(key).name for key in model.reg_image_ids()}
     print(
         f"{len(posed)} of {len(stills)} {thing} got a pose, with {model.num_points3D():,} seed "
@@ -118,8 +116,15 @@ def _report(
     if left := [still.name for still in stills if still.name not in posed]:
         print(f"No pose: {', '.join(left[:8])}{', ...' if len(left) > 8 else ''}")
     if len(posed) < _MOST_POSED * len(stills):
-        if sizes := [str(other.num_reg_images()) for other in models[1:]]:
+        if sizes := [str(other.num_reg_images()) for other in others]:
             print(f"Groups of {', '.join(sizes)} {thing} fit together, but not with the rest.")
         more = ", or keep more frames with --frames" if thing == "frames" else ""
         print(f"The scene will lack what only those show. Capture it again{more}. {_ADVICE}.")
+    if not solution.is_consistent:
+        print(
+            f"Some poses may be wrong: {solution.pairs - solution.agreeing} of the "
+            f"{solution.pairs} pairs that match contradict them. Repeated patterns, mirrors and "
+            "things that moved cause this. If the scene comes out doubled, capture it with more "
+            "overlap."
+        )
     print(f"To train:\nns-train mip-splatting --data {shlex.quote(str(output))}")

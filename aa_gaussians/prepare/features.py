@@ -8,7 +8,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import TypeVar
 
-import cv2
 import numpy as np
 import pycolmap
 
@@ -22,9 +21,7 @@ _DOUBLED_UP_TO = 1024
 _MOST_FEATURES = 4096
 _PEAK_THRESHOLD = 0.004
 """Lower than COLMAP's, so that plain walls and floors get features too."""
-_FLAT_PIXELS, _FLAT_SHARE = 1.5e-3, 0.95
-"""A pair is flat if one homography puts this share of its matches within this of the size."""
-_PAIRS_TO_JUDGE = 200
+_GOOD_MATCH, _SAMPLED_MATCHES = 30, 100
 _PHOTOS_FOR_A_FULL_LENS = 40
 
 T = TypeVar("T")
@@ -98,23 +95,17 @@ class Features:
                 self.database, matching, listed, checking, pycolmap.Device.cpu
             )
 
-    def share_with_parallax(self) -> float | None:
-        """Of the pairs that match, the share that show depth. None if no pair matches."""
-        flat = []
+    def matched_points(self) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
+        """Each pair that matches well: the two ids, and a sample of its matches' pixels in each."""
         with pycolmap.Database.open(self.database) as database:
-            pairs = sorted(self.tried)
-            for a, b in pairs[:: max(1, len(pairs) // _PAIRS_TO_JUDGE)]:
-                first, second = self.ids[a], self.ids[b]
+            for first, second in ((self.ids[a], self.ids[b]) for a, b in sorted(self.tried)):
                 if not database.exists_two_view_geometry(first, second):
                     continue
                 matches = database.read_two_view_geometry(first, second).inlier_matches
-                if len(matches) >= 30:
+                if len(matches) >= _GOOD_MATCH:
+                    matches = matches[:: max(1, len(matches) // _SAMPLED_MATCHES)]
                     here = database.read_keypoints(first)[matches[:, 0], :2]
-                    there = database.read_keypoints(second)[matches[:, 1], :2]
-                    reach = max(1.5, _FLAT_PIXELS * max(self.stills[b].size))
-                    fits = cv2.findHomography(here, there, cv2.USAC_FAST, reach)[1]
-                    flat.append(fits is not None and fits.mean() >= _FLAT_SHARE)
-        return 1 - float(np.mean(flat)) if flat else None
+                    yield first, second, here, database.read_keypoints(second)[matches[:, 1], :2]
 
 
 def _reader(fisheye: bool, photos: int, size: tuple[int, int]) -> pycolmap.ImageReaderOptions:

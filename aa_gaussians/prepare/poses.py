@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-import tempfile
+from typing import NamedTuple
 
+import numpy as np
 import pycolmap
 
+from aa_gaussians.prepare import mappers
 from aa_gaussians.prepare.features import Features
 from aa_gaussians.prepare.pairs import in_sequence, most_alike
-from aa_gaussians.prepare.progress import stage
 
 _VIDEO_GAPS, _PHOTO_GAPS = (1, 2, 4, 8), (1, 2)
 _ALIKE_IN_VIDEO, _ALIKE_IN_PHOTOS, _ALIKE_ON_RETRY = 4, 8, 25
 _NEARLY_ALL = 0.98
+_MOST_PAIRS = 0.8
+"""A tenth of the pairs may match falsely, as on a woven mat, and so agree with no poses."""
+_OFF_LINE = 0.005
+"""Radians by which a match may miss the plane through its two cameras."""
+
+
+class Solution(NamedTuple):
+    models: list[pycolmap.Reconstruction]  # groups of photos that fit together, the largest first
+    placed: set[int]  # the photos of the largest
+    agreeing: int  # pairs of those whose matches fit their poses
+    pairs: int
+
+    @property
+    def is_consistent(self) -> bool:
+        return self.agreeing >= _MOST_PAIRS * self.pairs
 
 
 def match_likely_pairs(features: Features, is_video: bool) -> None:
@@ -23,60 +39,44 @@ def match_likely_pairs(features: Features, is_video: bool) -> None:
     features.match(pairs | most_alike(features.likeness, range(count), each, pairs), "Matching")
 
 
-def reconstruct(features: Features) -> list[pycolmap.Reconstruction]:
-    """The groups of photos that could be placed relative to each other, the largest first."""
-    models = _map(features, "Placing cameras")
-    placed = set(models[0].reg_image_ids()) if models else set()
-    if len(placed) < _NEARLY_ALL * len(features.ids):
-        left = [index for index, key in enumerate(features.ids) if key not in placed]
-        pairs = most_alike(features.likeness, left, _ALIKE_ON_RETRY, features.tried)
-        if pairs:
+def reconstruct(features: Features) -> Solution:
+    """Tries slower ways only while photos are left over, or the poses contradict the matches."""
+
+    def better(best: Solution, models: list[pycolmap.Reconstruction]) -> Solution:
+        return max(best, judged(models, features), key=lambda solution: solution.agreeing)
+
+    def is_whole(solution: Solution) -> bool:
+        return len(solution.placed) >= _NEARLY_ALL * len(features.ids)
+
+    best = judged(mappers.all_at_once(features), features)
+    if not is_whole(best):
+        left = [index for index, key in enumerate(features.ids) if key not in best.placed]
+        if pairs := most_alike(features.likeness, left, _ALIKE_ON_RETRY, features.tried):
             features.match(pairs, f"Matching the other {len(left)} more widely")
-            again = _map(features, "Placing cameras again")
-            if again and again[0].num_reg_images() > len(placed):
-                models = again
-    if models:
-        _polish(models[0], features.threads)
-    return models
+            best = better(judged(best.models, features), mappers.all_at_once(features))
+    if not (is_whole(best) and best.is_consistent):
+        best = better(best, mappers.one_by_one(features))
+    return best
 
 
-def _map(features: Features, title: str) -> list[pycolmap.Reconstruction]:
-    # The adjustments along the way are looser than COLMAP's. `_polish` makes up for that.
-    options = pycolmap.IncrementalPipelineOptions(
-        num_threads=features.threads,
-        random_seed=0,
-        ba_global_frames_ratio=1.4,
-        ba_global_points_ratio=1.4,
-        ba_global_max_refinements=2,
-        ba_global_function_tolerance=1e-5,
-        ba_local_max_refinements=1,
-        ba_local_max_num_iterations=10,
-        ba_local_function_tolerance=1e-3,
-    )
-    with (
-        stage(title, len(features.ids)) as advance,
-        tempfile.TemporaryDirectory(dir=features.database.parent) as unused,
-    ):
-        models = pycolmap.incremental_mapping(
-            features.database,
-            features.images,
-            unused,
-            options,
-            next_image_callback=lambda: advance(1),
-        )
-    return sorted(models.values(), key=lambda model: -model.num_reg_images())
+def judged(models: list[pycolmap.Reconstruction], features: Features) -> Solution:
+    """A model with two parts wrongly joined has a small error, as it drops what contradicts it."""
+    placed = set(models[0].reg_image_ids()) if models else set()
+    verdicts = [
+        _agree(models[0].image(first), models[0].image(second), here, there)
+        for first, second, here, there in features.matched_points()
+        if first in placed and second in placed
+    ]
+    return Solution(models, placed, sum(verdicts), len(verdicts))
 
 
-def _polish(model: pycolmap.Reconstruction, threads: int) -> None:
-    options = pycolmap.BundleAdjustmentOptions(print_summary=False)
-    options.ceres.loss_function_type = pycolmap.LossFunctionType.CAUCHY
-    options.ceres.loss_function_scale = 0.5  # pixels
-    solver = options.ceres.solver_options
-    solver.num_threads, solver.function_tolerance, solver.max_num_iterations = threads, 1e-5, 50
-    config = pycolmap.BundleAdjustmentConfig()
-    for key in model.reg_image_ids():
-        config.add_image(key)
-    config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
-    with stage("Refining", 1):  # `pycolmap.bundle_adjustment` would turn COLMAP's log back on
-        pycolmap.create_default_bundle_adjuster(options, config, model).solve()
-    model.update_point_3d_errors()
+def _agree(
+    first: pycolmap.Image, second: pycolmap.Image, here: np.ndarray, there: np.ndarray
+) -> bool:
+    def rays(image: pycolmap.Image, pixels: np.ndarray) -> np.ndarray:
+        own = np.column_stack([image.camera.cam_from_img(pixels), np.ones(len(pixels))])
+        return own @ image.cam_from_world().rotation.matrix() / np.linalg.norm(own, axis=1)[:, None]
+
+    normals = np.cross(second.projection_center() - first.projection_center(), rays(first, here))
+    misses = np.abs((normals * rays(second, there)).sum(axis=1))
+    return bool(np.mean(misses <= _OFF_LINE * np.linalg.norm(normals, axis=1)) > 0.5)

@@ -32,10 +32,10 @@ def walk(count, step=1.0):
     ]
 
 
-def photograph(pose, room=0):
+def photograph(pose, room=0, barrel=0.0):
     rotation, eye = pose
     u, v = np.meshgrid(np.arange(WIDTH) + 0.5 - WIDTH / 2, np.arange(HEIGHT) + 0.5 - HEIGHT / 2)
-    rays = np.dstack([u, v, np.full_like(u, FOCAL)]) @ rotation.as_matrix().T
+    rays = np.dstack([u, v, FOCAL - barrel * (u * u + v * v) / FOCAL]) @ rotation.as_matrix().T
     reach = (np.sign(rays) * ROOM - eye) / rays
     x, y, z = (eye + reach.min(axis=2, keepdims=True) * rays).transpose(2, 0, 1)
     wall = reach.argmin(axis=2)
@@ -53,7 +53,7 @@ def write_video(path, frames, codec="libx264", turn=0, layout="yuv420p", options
     ]
     with av.open(str(path), "w", options=options) as container:
         quiet = {"x265-params": "log-level=none:pools=none:frame-threads=1"}
-        settings = {"crf": "10", "preset": "ultrafast", **quiet}
+        settings = {"crf": "10", "preset": "ultrafast", **(quiet if codec == "libx265" else {})}
         stream = container.add_stream(codec, Fraction(30), options=settings)
         stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, layout
         for name, value in tags.items():

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import numpy as np
+import pycolmap
 import pytest
 import torch
 from footage import FOCAL, HEIGHT, WIDTH, photograph, walk, write_video
@@ -12,6 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from aa_gaussians import read_capture
 from aa_gaussians.cli import main
+from aa_gaussians.prepare import mappers
 
 POSES = walk(12)
 
@@ -49,6 +51,7 @@ def test_a_rotated_h265_video_becomes_a_level_capture(tmp_path, capfd):
     printed = capfd.readouterr()
     assert "12 of 12 frames got a pose" in printed.out and "Matching: done" in printed.out
     assert printed.out.endswith(f"ns-train mip-splatting --data '{output}'\n") and not printed.err
+    assert "one by one" not in printed.out  # the quick way was enough
     assert sorted(path.name for path in output.iterdir()) == ["images", "sparse"]
 
 
@@ -81,6 +84,26 @@ def test_a_folder_as_people_have_them_and_advice_where_few_get_a_pose(tmp_path, 
     assert before == {path: path.read_bytes() for path in source.rglob("*.*")}
 
 
+def test_poses_that_contradict_the_matches_lose_to_a_second_try(tmp_path, monkeypatch, capsys):
+    def wrongly_joined(features):
+        (model,) = all_at_once(features)
+        twist = pycolmap.Rigid3d(pycolmap.Rotation3d([0.2, 0, 0]), [0, 0, 0])
+        for key in sorted(model.reg_image_ids())[4:]:
+            frame = model.image(key).frame
+            frame.rig_from_world = twist * frame.rig_from_world
+        return [model]
+
+    all_at_once, poses = mappers.all_at_once, POSES[2:10]
+    monkeypatch.setattr(mappers, "all_at_once", wrongly_joined)
+    prepare(video_of(poses)(tmp_path), tmp_path / "scene")
+    assert_true_and_level(tmp_path / "scene", poses)
+    assert "Some poses may be wrong" not in capsys.readouterr().out
+
+    monkeypatch.setattr(mappers, "one_by_one", lambda features: [])
+    prepare(tmp_path / "a.mp4", tmp_path / "wrong")
+    assert "Some poses may be wrong" in capsys.readouterr().out
+
+
 def video_of(poses, name="a.mp4", **how):
     return lambda folder: write_video(folder / name, map(photograph, poses), **how)
 
@@ -107,9 +130,16 @@ def folder_of(files):
     return make
 
 
+def pan_through_a_lens(folder):
+    """Its distortion makes a turn on the spot look a little like parallax."""
+    frames = [photograph(pose, barrel=0.15) for pose in walk(12, step=0)[2:10]]
+    return write_video(folder / "a.mp4", frames)
+
+
 LONG = walk(40)
 REFUSALS = {
     "a pan from one spot": (video_of(walk(16, step=0)[4:12]), "has no parallax: the camera stood"),
+    "a pan through a real lens": (pan_through_a_lens, "has no parallax: the camera stood"),
     "a tripod": (video_of(POSES[:1] * 8), "has no parallax: the picture does not move"),
     "an MP4 without its index": (cut_short(video_of(LONG)), "truncated"),
     "an MP4 with its index first": (
