@@ -41,7 +41,9 @@ class Differentiated:
 
     @torch.enable_grad()
     def forward(self, rgb: Tensor) -> Tensor:
-        self._leaf = rgb.detach().requires_grad_()
+        # The image and its gradient are parts of one buffer. After `detach`, torch would take a
+        # change to the gradient for one to the image.
+        self._leaf = rgb.data.requires_grad_()
         self._shown = self._function(self._leaf)
         return self._shown.detach()
 
