@@ -1,4 +1,4 @@
-"""A nerfstudio method of your own: Mip-Splatting with a loss on the capture's depth maps.
+"""A nerfstudio method of your own: Mip-Splatting with another loss on the capture's depth maps.
 
 export PYTHONPATH=examples NERFSTUDIO_METHOD_CONFIGS=depth-splatting=depth_loss:method
 ns-train depth-splatting --data CAPTURE --pipeline.model.log-depth-weight 0.5
@@ -31,6 +31,8 @@ class DepthModel(GaussianModel):
 @dataclass
 class DepthModelConfig(GaussianModelConfig):
     _target: type = field(default_factory=lambda: DepthModel)
+    depth_weight: float = 0.0
+    """The weight of the built-in depth loss, which this one replaces."""
     log_depth_weight: float = 2.0
     """The weight of the error in the logarithm of the depth."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import pytorch_msssim
@@ -18,6 +19,7 @@ from aa_gaussians.rendering.render import Image
 from aa_gaussians.studio.viewer import ViewableModel
 
 _HOOKS = ("get_outputs", "get_metrics_dict", "get_loss_dict")
+_WEIGHTS = ("ssim_lambda", "l2_lambda")
 
 
 class TrainableModel(ViewableModel):
@@ -32,7 +34,10 @@ class TrainableModel(ViewableModel):
         super().__init__(*args, **kwargs)
         self.logged: dict[str, Any] = {}
         self._drawn: dict[str, Tensor] | None = None
-        if self.has_own_loss():  # splatfacto's hooks consult one, even if it is off
+        # splatfacto's hooks expect weights that are numbers, and a camera optimizer.
+        if self.has_own_loss():
+            recipe = self.config.settled(self.method, kwargs["protocol"])
+            self.config = replace(self.config, **{name: getattr(recipe, name) for name in _WEIGHTS})
             self.camera_optimizer = CameraOptimizerConfig().setup(num_cameras=0, device="cpu")
 
     def get_outputs(self, camera: Any) -> Any:
@@ -49,8 +54,7 @@ class TrainableModel(ViewableModel):
         """The terms that training sums. docs/extending.md lists what the arguments hold."""
         photo = self.composite_with_background(batch["image"], outputs["background"])
         mask = batch["mask"][..., 0] if "mask" in batch else None
-        recipe = self.config.settled(self.method, self.kwargs["protocol"])
-        weights = {"ssim_weight": recipe.ssim_lambda, "l2_weight": recipe.l2_lambda}
+        weights = {"ssim_weight": self.config.ssim_lambda, "l2_weight": self.config.l2_lambda}
         return {"main_loss": image_loss(outputs["rgb"], photo, mask=mask, **weights)}
 
     def psnr(self, image: Tensor, truth: Tensor) -> Tensor:  # type: ignore[override]

@@ -51,6 +51,8 @@ _DECIDED_AT_THE_START = (
     "--pipeline.datamanager.find-masks",
     "--pipeline.model.random-init",
     "--pipeline.model.init-from",
+    "--pipeline.model.stereo-seeds",
+    "--pipeline.model.find-sky",
     PARSER,
 )
 _PARSER_MAY_CHANGE = ("downscale-factor", "images-path", "masks-path", "mask-color", "alpha-color")
@@ -136,7 +138,8 @@ def resume(request: Request) -> tuple[Checkpoint | None, list[str]]:
 
     wanted = settings_among(flags_of(config))
     # Without a flag that asks for a resume, only the very same command may continue a run.
-    given = request.given if on_purpose or source else frozenset(wanted)
+    implied = frozenset(wanted) - _defaults_changed_since(found)
+    given = request.given if on_purpose or source else request.given | implied
     before = settings_among(flags_of(config.of_the_bare_command())) | saved
     changed = {
         flag: (before[flag], wanted[flag])
@@ -197,6 +200,11 @@ def _saved_settings(found: Checkpoint) -> dict[str, Any]:
     return settings
 
 
+def _defaults_changed_since(found: Checkpoint) -> set[str]:
+    """The flags for which the command that began this run would now give another value."""
+    return {"--pipeline.model.ssim-lambda"} if found.state["format_version"] == 1 else set()
+
+
 def _require_the_runs_command(config: GaussianTrainerConfig, found: Checkpoint, own: str) -> None:
     """`ns-train aaa-gaussians` asks for aaa as much as a flag would, so it cannot mean mip."""
     name = found.state.get("command") or saved_flags(found.folder).get("--method-name")
@@ -214,6 +222,9 @@ def _why_not(flag: str, value: Any, found: Checkpoint) -> str | None:
         return "that is decided when a run begins. Leave it out, or start a new run"
     if flag == "--pipeline.model.grid-shape" and found.state.get("exposures"):
         return "its grids already have a shape"
+    has_depth = (found.state.get("outset") or {}).get("has_depth")
+    if flag == "--pipeline.model.depth-weight" and value and not has_depth:
+        return "it began without depth maps"
     terms = found.state["fitter"]["parameters"]["values"]["sh"].shape[1]
     if flag == "--pipeline.model.sh-degree" and (value + 1) ** 2 < terms:
         return "its colours already have a higher degree"

@@ -41,7 +41,7 @@ def test_help_says_what_the_strategy_and_each_rate_will_be(capsys):
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     entries = dict(re.findall(r"--pipeline\.model\.([\w-]+) (.*?)(?= --pipeline|$)", text))
     assert {"strategy", "means-lr", "opacity-lr"} <= entries.keys()
-    assert not [name for name, entry in entries.items() if "default: None" in entry]
+    assert [name for name, entry in entries.items() if "default: None" in entry] == ["init-from"]
     (rate,) = (each.metadata["default"] for each in fields(Recipe) if each.name == "opacity_lr")
     assert f"(default: {rate.ours}" in entries["opacity-lr"]
 

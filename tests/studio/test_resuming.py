@@ -10,7 +10,7 @@ import pytest
 import torch
 from nerfstudio.utils.eval_utils import eval_setup
 from PIL import Image
-from runs import assert_same, brisk_flags, evaluate, last_state, resume, train, typed
+from runs import assert_same, evaluate, last_state, resume, train, typed
 
 from aa_gaussians.runs import checkpoint
 from aa_gaussians.runs.checkpoint import load_run
@@ -20,7 +20,7 @@ from aa_gaussians.runs.schema import SCHEMA, Maybe
 
 RUN = Path("outputs/capture/mip-splatting/t")
 QUIET = "--vis tensorboard --machine.device-type cpu"
-START = f"mip-splatting {QUIET} --max-num-iterations 20 {' '.join(map(str, brisk_flags()))}"
+START = f"mip-splatting {QUIET} --max-num-iterations 20 --pipeline.model.max-gaussians 4000"
 PARSER = "colmap --data capture --masks-path hidden"
 IN_PLACE = f"mip-splatting --load-config {RUN}/config.yml"
 AS_NEW = f"mip-splatting {QUIET} --timestamp u --load-dir {RUN}"
@@ -171,6 +171,9 @@ REFUSED = {
     f"{AS_NEW} nerfstudio-data --data capture": "with the parser .*Colmap",
     f"{AS_NEW} --max-num-iterations 5": "counts the whole run, which has done 10",
     f"{AS_NEW} --pipeline.datamanager.find-masks False": "find-masks True, and cannot",
+    f"{AS_NEW} --pipeline.model.stereo-seeds False": "decided when a run begins",
+    f"{AS_NEW} --pipeline.model.find-sky False": "decided when a run begins",
+    f"{AS_NEW} --pipeline.model.depth-weight 1": "began without depth maps",
     f"{AS_NEW} --load-step 3": "no checkpoint of step 3, only of 9",
     f"{FINISHED} --pipeline.model.max-gaussians 9": "max-gaussians would train nothing",
     f"{FINISHED} --load-dir {RUN}": "already holds a run, that did not start from",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from runs import evaluate, last_state, resume, train
+from runs import evaluate, last_state, resume, train, typed
 
 from aa_gaussians import Camera, Gaussians, render
 from aa_gaussians.runs.checkpoint import load_run
@@ -39,6 +39,17 @@ def test_a_released_run_resumes_and_ends_as_well_as_it_would_have(name, outputs)
     assert evaluate(outputs / name)["psnr_d1"] > unbroken["psnr_d1"] - 0.3
 
 
+def test_the_command_that_began_a_released_run_still_continues_it(outputs):
+    flags = "max-gaussians=100 reset-opacity=False means-lr=0.002 colour-lr=0.05 opacity-lr=0.1"
+    flags += " rotation-lr=0.02 scale-lr=0.05"
+    typed(
+        "analytic-splatting --data colmap --timestamp stopped --vis tensorboard "
+        "--max-num-iterations 150 --pipeline.as-published True "
+        + " ".join(f"--pipeline.model.{flag}" for flag in flags.split())
+    )
+    assert load_run(outputs / "colmap/analytic-splatting/stopped").step == 149
+
+
 @pytest.mark.parametrize("name", EXPECTED["exports"])
 def test_a_released_export_is_drawn_as_it_was(name):
     scene, expected = Gaussians.load(RELEASED / "exports" / name), EXPECTED["exports"][name]
@@ -57,6 +68,6 @@ def test_a_format_1_run_scores_as_it_did_and_trains_on(plain, tmp_path, monkeypa
     assert scores["gaussian_count"] == 60
     assert scores["psnr_d1"] == pytest.approx(15.698, abs=0.005)
 
-    longer = train(plain, tmp_path / "longer", steps=50, recipe={}, load_dir=run)
+    longer = train(plain, tmp_path / "longer", steps=50, load_dir=run)
     fitter = last_state(longer)[1]["fitter"]
     assert fitter["steps_done"] == 50 and len(fitter["parameters"]["statistics"]) == 60
