@@ -22,29 +22,19 @@ from aa_gaussians.runs import checkpoint
 from aa_gaussians.runs.folder import find_checkpoint
 
 STEPS = 200
-BRISK = {
-    "model__means_lr": 2e-3,
-    "model__scale_lr": 0.05,
-    "model__colour_lr": 0.05,
-    "model__rotation_lr": 0.02,
-    "model__opacity_lr": 0.1,
-    "model__reset_opacity": False,
-    "model__max_gaussians": 4000,
-}
-"""A recipe that gets sharp in a few hundred steps, so that a score can tell right from wrong."""
-GOOD = 21.0
-"""dB of `true_psnr`. An error of one pixel in the calibration fails it by a wide margin."""
+GOOD = 22.5
+"""dB of `true_psnr`: one under a plain capture's. A pixel of error in the calibration costs 4."""
 _SHORTHAND = {"model": "pipeline.model", "data": "pipeline.datamanager"}
 
 
-def configured(data, output, method="mip-splatting", steps=STEPS, recipe=BRISK, **flags):
+def configured(data, output, method="mip-splatting", steps=STEPS, **flags):
     """The config that ns-train would parse. `model__x=1` stands for --pipeline.model.x 1."""
     config = deepcopy(all_methods[method])
     config.data, config.output_dir, config.timestamp = data, output, "run"
     config.machine.device_type, config.vis = "cpu", "tensorboard"
     if steps is not None:
         config.max_num_iterations = steps
-    for flag, value in (recipe | flags).items():
+    for flag, value in flags.items():
         *owners, name = flag.split("__")
         path = ".".join([_SHORTHAND.get(owners[0], owners[0]), *owners[1:]]) if owners else ""
         owner = reduce(getattr, filter(None, path.split(".")), config)
@@ -85,11 +75,6 @@ def _refuse(constant):
 
 def command(name, *arguments):
     return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
-
-
-def brisk_flags():
-    names = (name.replace("model__", "--pipeline.model.").replace("_", "-") for name in BRISK)
-    return [word for pair in zip(names, BRISK.values(), strict=True) for word in pair]
 
 
 def one_thread():

@@ -15,7 +15,7 @@ import pytest
 from nerfstudio.scripts import render as ns_render
 from nerfstudio.scripts.exporter import ExportCameraPoses
 from PIL import Image
-from runs import GOOD, brisk_flags, command, last_state, one_thread, train
+from runs import command, last_state, one_thread, train
 
 from aa_gaussians import Gaussians
 from aa_gaussians.runs.checkpoint import load_run
@@ -45,7 +45,7 @@ def test_train_eval_render_export_and_view(tmp_path):
     files = sorted(data.rglob("*"))
     log = run_command(
         "ns-train", "mip-splatting", "--max-num-iterations", 200,
-        *brisk_flags(), "--pipeline.datamanager.eval-downscales", 1, 2,
+        "--pipeline.datamanager.eval-downscales", 1, 2, "--pipeline.model.max-gaussians", 3000,
         "colmap", "--data", data.name, "--colmap-path", "sparse/0", cwd=tmp_path,
     )  # fmt: skip
     assert re.search(r"Device: (CPU|NVIDIA)", log) and "http://127.0.0.1:" in log
@@ -57,7 +57,7 @@ def test_train_eval_render_export_and_view(tmp_path):
 
     run_command("ns-eval", "--load-config", config, cwd=elsewhere)
     results = json.loads((elsewhere / "output.json").read_text())["results"]
-    assert results["psnr_d2"] > results["psnr_d1"] > GOOD - 1 and "psnr_d4" not in results
+    assert results["psnr_d2"] > results["psnr_d1"] > 21 and "psnr_d4" not in results
 
     arguments = "--image-format", "png", "--rendered-output-names", "rgb"
     run_command("ns-render", "dataset", "--load-config", config, *arguments, cwd=elsewhere)

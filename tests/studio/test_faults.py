@@ -25,7 +25,6 @@ EVERYTHING = {
     "model__camera_optimizer__mode": "SO3xR3",
     "model__use_bilateral_grid": True,
     "machine__seed": 7,
-    "model__max_gaussians": None,
 }
 
 
@@ -42,8 +41,7 @@ def test_a_stopped_run_resumes_as_the_same_run(method, number, flags, plain, aft
     first = tmp_path / "stopped/plain" / method / "run"
     assert last_state(first)[0] == 46
     # Neither the flags nor the total are repeated.
-    again = {"recipe": {}, "load_dir": first / "nerfstudio_models"}
-    resumed = train(plain, tmp_path / "resumed", method, None, **again)
+    resumed = train(plain, tmp_path / "resumed", method, None, load_dir=first / "nerfstudio_models")
     assert last_state(resumed)[0] == 199
     assert len(load_run(resumed).scene) != len(load_run(first).scene)  # it densified again
     assert_same(last_state(resumed)[1], last_state(unbroken)[1])

@@ -4,7 +4,7 @@ import subprocess
 import time
 
 import torch
-from runs import brisk_flags, command, last_state, one_thread, train, true_psnr
+from runs import command, last_state, one_thread, train, true_psnr
 
 from aa_gaussians.runs.checkpoint import load_run
 from aa_gaussians.training.distributed import Ranks
@@ -16,9 +16,7 @@ def test_two_processes_stay_identical_through_a_resume_and_score_as_one(plain, t
     flags = "--machine.num-devices 2 --machine.device-type cpu --vis tensorboard --timestamp run"
     flags += " --max-num-iterations 600 --steps-per-save 10"
     arguments = ["mip-splatting", "--data", plain, "--output-dir", tmp_path / "two", *flags.split()]
-    with subprocess.Popen(
-        command("ns-train", *arguments, *brisk_flags()), env=one_thread()
-    ) as process:
+    with subprocess.Popen(command("ns-train", *arguments), env=one_thread()) as process:
         while not any(run.glob("*/*.ckpt")):
             assert process.poll() is None
             time.sleep(0.01)

@@ -67,7 +67,7 @@ def few(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cpu_run(few, tmp_path_factory):
-    return runs.train(few, tmp_path_factory.mktemp("outputs"), steps=STEPS, recipe={})
+    return runs.train(few, tmp_path_factory.mktemp("outputs"), steps=STEPS)
 
 
 def test_the_pretence_refuses_what_cuda_would(machine):
@@ -98,7 +98,7 @@ def test_a_stopped_and_resumed_run_is_the_cpus(few, cpu_run, tmp_path, after_ste
 
     after_step(STEPS // 2, stop)
     after_step(STEPS, lambda loop: devices.append(loop.fitter.device.type))
-    config = runs.configured(few, tmp_path, steps=STEPS, recipe={}, **ON_GPU)
+    config = runs.configured(few, tmp_path, steps=STEPS, **ON_GPU)
     with pretend_gpus():
         with pytest.raises(SystemExit):
             runs.ns_train.main(config)
@@ -119,7 +119,7 @@ def test_a_stopped_and_resumed_run_is_the_cpus(few, cpu_run, tmp_path, after_ste
     ],
 )
 def test_other_methods_and_options_train(machine, few, tmp_path, method, flags):
-    run = runs.train(few, tmp_path, method, steps=30, recipe={}, **ON_GPU, **flags)
+    run = runs.train(few, tmp_path, method, steps=30, **ON_GPU, **flags)
     assert runs.last_state(run)[0] == 29 and machine.memories[0].most_allocated
 
 

@@ -69,7 +69,7 @@ def test_it_trains_resumes_and_is_scored_with_its_own_state(plain, after_step, t
     with pytest.raises(SystemExit):
         train(plain, tmp_path, "mine", 40, **flags)
     run = tmp_path / "plain/mine/run"
-    copy = train(plain, tmp_path / "copy", "mine", None, {}, load_dir=run)
+    copy = train(plain, tmp_path / "copy", "mine", None, load_dir=run)
     resume(run)
     for each in (run, copy):
         assert_same(last_state(each)[1], last_state(unbroken)[1])
@@ -79,10 +79,10 @@ def test_it_trains_resumes_and_is_scored_with_its_own_state(plain, after_step, t
 
 
 def test_it_continues_a_plain_run_but_is_not_continued_as_one(plain, plain_run, tmp_path):
-    mine = train(plain, tmp_path, "mine", 203, {}, load_dir=plain_run)
+    mine = train(plain, tmp_path, "mine", 203, load_dir=plain_run)
     assert eval_setup(mine / "config.yml")[1].model.steps == 3
     with pytest.raises(SystemExit, match="Load it with the method that trained it"):
-        train(plain, tmp_path, steps=206, recipe={}, load_dir=mine)
+        train(plain, tmp_path, steps=206, load_dir=mine)
 
 
 def train_with(model, data, output, **flags):

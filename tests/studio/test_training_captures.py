@@ -1,5 +1,6 @@
 """Each kind of capture trains as well as a plain one, judged against the ray tracer."""
 
+import json
 from dataclasses import replace
 
 import cv2
@@ -21,6 +22,7 @@ from nerfstudio.data.dataparsers.instant_ngp_dataparser import InstantNGPDataPar
 from PIL import Image
 from runs import GOOD, evaluate, last_state, train, true_psnr
 
+from aa_gaussians import read_capture
 from aa_gaussians.demo.scene import orbit
 from aa_gaussians.runs.checkpoint import load_run
 from aa_gaussians.training.corrections.grids import apply_grid
@@ -106,7 +108,7 @@ def test_a_wrong_calibration_would_not_pass(tmp_path):
 @pytest.mark.parametrize("kind", CAPTURES)
 def test_a_capture_trains_given_only_its_location(kind, tmp_path):
     run = train(CAPTURES[kind](tmp_path / "data"), tmp_path, steps=STEPS.get(kind, 200))
-    assert true_psnr(run) > GOOD
+    assert true_psnr(run) > GOOD - (kind in STEPS)  # resampling into pinhole views blurs a little
 
 
 @pytest.mark.parametrize("bits", [8, 16])
@@ -175,8 +177,32 @@ def test_pose_optimisation_wins_back_most_of_what_bad_poses_lose(plain, tmp_path
     exact = true_psnr(train(plain, tmp_path / "exact", steps=600))
     bad = true_psnr(train(data, tmp_path / "bad", steps=600))
     refined = train(data, tmp_path / "refined", steps=600, model__camera_optimizer__mode="SO3xR3")
-    assert exact - bad > 2
+    assert exact > 24 and exact - bad > 2
     assert true_psnr(refined) - bad > 0.7 * (exact - bad)
+
+
+def test_either_correction_wins_back_most_of_what_changes_of_exposure_lose(plain, tmp_path):
+    held_out = {int(photo.path.stem) for photo in read_capture(plain).evaluation}
+
+    def capture(name, varied):
+        def save(shot, path):
+            index = int(path.stem)
+            gain = 1 + 0.3 * np.sin(np.array([2.4, 2.5, 2.6]) * index) * varied(index)
+            Image.fromarray((shot.rgb() * gain * 0.75).astype(np.uint8)).save(path)
+
+        return write_transforms(tmp_path / name, shots(), save)
+
+    def score(data, name, **flags):
+        run = train(data, tmp_path / name, steps=400, model__color_corrected_metrics=True, **flags)
+        return json.loads((run / "scores.json").read_text())["cc_psnr_d1"]
+
+    # The same held-out photos, from training photos of one exposure: the most that can be had.
+    steady = score(capture("steady", held_out.__contains__), "best", model__learn_exposure=False)
+    data = capture("varied", lambda index: True)
+    uncorrected = score(data, "uncorrected", model__learn_exposure=False)
+    default, grid = score(data, "default"), score(data, "grid", model__use_bilateral_grid=True)
+    assert steady - uncorrected > 0.3
+    assert min(default, grid) - uncorrected > 0.7 * (steady - uncorrected)
 
 
 def test_the_bilateral_grid_absorbs_changes_of_exposure(tmp_path):
