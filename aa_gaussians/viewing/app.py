@@ -158,9 +158,10 @@ class FileViewer:
             return _coloured(picture.sampling_rate())
         image = picture.image(self._colour())
         if output == "depth":
-            solid = image.depth[image.alpha > 0.5][::7].cpu().numpy()
+            inverse = -1 / image.depth.clamp_min(1e-12)  # or a sky would take the whole range
+            solid = inverse[image.alpha > 0.5][::7].cpu().numpy()
             near, far = np.quantile(solid, [0.01, 0.99]) if len(solid) else (0, 1)
-            shades = (image.depth - near) / max(far - near, 1e-12)
+            shades = (inverse - near) / max(far - near, 1e-12)
             return (_coloured(shades) * image.alpha[..., None].cpu().numpy()).astype(np.uint8)
         return to_bytes(image.rgb if output == "colour" else image.alpha[..., None].repeat(1, 1, 3))
 

@@ -87,8 +87,8 @@ def until(condition):
 
 
 @contextmanager
-def serving(folder, program, *arguments):
-    """Gives the address that a command prints. At the end, Ctrl-C must stop it cleanly."""
+def serving(folder, program, *arguments, ends_itself=False):
+    """Gives the address that a command prints. Afterwards it must end cleanly, or on Ctrl-C."""
     log = folder / f"{program}.log"
     command = [
         sys.executable,
@@ -106,8 +106,9 @@ def serving(folder, program, *arguments):
 
     try:
         yield until(address)[1]
-        process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE) in (0, 130)
+        if not ends_itself:
+            process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) in ((0,) if ends_itself else (0, 130))
         assert "Traceback" not in log.read_text()
     finally:
         process.kill()

@@ -2,10 +2,12 @@
 
 import errno
 import http.client
+import itertools
 import re
 import socket
 import subprocess
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import MagicMock
@@ -16,7 +18,7 @@ from nerfstudio.configs.base_config import ViewerConfig
 from nerfstudio.utils.eval_utils import eval_setup
 from nerfstudio.viewer import viewer as host
 from nerfstudio.viewer_legacy.server.viewer_state import ViewerLegacyState
-from panel import until
+from panel import serving, until
 from scenes import speckled
 from viser_client import connected
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -211,6 +213,23 @@ def test_a_viewer_that_closes_with_training_says_so_and_leaves_no_thread(ns_view
         assert client.text("closed").endswith("Training finished, and this viewer has closed")
         with pytest.raises(ConnectionClosed):
             client.hear(lambda message: False)
+
+
+def test_ns_train_ends_cleanly_while_its_page_is_orbited(facade, tmp_path):
+    flags = ["--data", facade, "--max-num-iterations", "10", "--start-paused", "True"]
+    flags += ["--viewer.websocket-port", "0"]
+    with (
+        serving(tmp_path, "ns-train", "aaa-gaussians", *flags, ends_itself=True) as address,
+        connected(int(address.rpartition(":")[2])) as client,
+    ):
+        client.look()
+        client.frame()
+        client.set("Resume Training")
+        with pytest.raises(ConnectionClosed):
+            for turn in itertools.count():
+                client.look(position=(turn % 7, 3.0, 3.0))
+                time.sleep(0.15)  # training waits for a page that never rests
+        assert client.text("closed").endswith("Training finished, and this viewer has closed")
 
 
 def test_a_file_says_that_up_is_a_guess_and_an_empty_one_opens():

@@ -27,6 +27,7 @@ def connected(port, origin=None, host=None):
             origin=origin,
             subprotocols=[f"viser-v{VERSION}"],
             max_size=None,
+            max_queue=None,
             open_timeout=PATIENCE,
         ) as websocket,
     ):
