@@ -100,7 +100,7 @@ def facade(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def facade_run(facade, tmp_path_factory):
-    """The folder of a run on it, with the default settings but for its length."""
+    """The folder of a short run on it, from COLMAP's points alone, which is quicker."""
     from nerfstudio.scripts.train import main
 
     from aa_gaussians.studio.config import GaussianTrainerConfig
@@ -108,5 +108,6 @@ def facade_run(facade, tmp_path_factory):
     config = GaussianTrainerConfig.for_method("mip-splatting")
     config.data, config.output_dir = facade, tmp_path_factory.mktemp("runs")
     config.max_num_iterations, config.vis = 300, "tensorboard"
+    config.pipeline.model.stereo_seeds = False
     main(config)
     return config.get_base_dir()

@@ -28,6 +28,11 @@ def drawn(picture):
     return picture.max(axis=-1) > 0.15
 
 
+def covered(picture):
+    """The share of pixels that are unlike the empty corner."""
+    return (np.abs(picture - picture[0, 0]).max(axis=-1) > 0.1).mean()
+
+
 def flatness(picture):
     """The share of pixels on the object that equal their neighbour to the right."""
     return (np.abs(np.diff(picture, axis=1)).max(axis=-1) < 0.02)[drawn(picture)[:, 1:]].mean()
@@ -55,7 +60,7 @@ def check_first_view(panel, name):
     panel.settled(lambda picture: change(picture, first) < light(first) / 20)
 
 
-def use_shared_controls(panel):
+def use_shared_controls(panel, output, colour, alpha):
     mip = panel.picture
     same, unlike = light(mip) / 500, light(mip) / 100
     # The 3D filter keeps Gaussians from getting thinner than training could see.
@@ -76,9 +81,10 @@ def use_shared_controls(panel):
     classic = panel.choose("Method", "classic")
     # Of all blocky pictures, the true average of each block is nearest in squares.
     assert np.square(resolved - mip).mean() < np.square(single - mip).mean()
-    assert light(single) < light(classic)
+    swollen = panel.choose(output, alpha)
+    assert covered(panel.choose("Method", "mip")) < covered(swollen)
 
-    panel.choose("Method", "mip")
+    panel.choose(output, colour)
     split, middle = panel.toggle("Compare"), mip.shape[1] // 2
     assert has_divider(split)
     assert change(split[:, : middle - 24], single[:, : middle - 24]) < same
@@ -142,7 +148,7 @@ def test_the_file_viewer(size, facade_run, page, tmp_path):
         panel.settled(lambda picture: max(picture.shape) == 384)
         check_first_view(panel, "view")
         colour = panel.picture
-        use_shared_controls(panel)
+        use_shared_controls(panel, "Output", "colour", "alpha")
         use_outputs(panel, "Output", colour, "alpha", "sampling rate")
         panel.choose("Output", "colour")
         count = use_crop(panel, "view-crop", colour, "Crop", *CROP, 90)
@@ -230,7 +236,7 @@ def use_nerfstudios_viewer(panel, folder, monkeypatch):
     panel.settled(lambda picture: max(picture.shape) == 364)
     check_first_view(panel, "ns")
     colour = panel.picture
-    use_shared_controls(panel)
+    use_shared_controls(panel, "Output type", "rgb", "accumulation")
     use_outputs(panel, "Output type", colour, "accumulation", "sampling_rate")
     panel.choose("Output type", "depth")
     use_colour_map(panel)
@@ -280,9 +286,11 @@ def test_ns_train_on_a_phone_trains_as_if_unwatched(
 ):
     flags = ["--data", facade, "--max-num-iterations", "300", "--start-paused", "True"]
     flags += ["--viewer.websocket-port", "0", "--viewer.quit-on-train-completion", "False"]
+    flags += ["--pipeline.model.stereo-seeds", "False"]
     with serving(tmp_path, "ns-train", "mip-splatting", *flags) as address:
         panel = Panel(page, address, PHONE)
-        seeds = panel.settled(lambda picture: light(picture) > 0.005)
+        panel.settled(lambda picture: light(picture) > 0.005)
+        seeds = panel.count()
         panel.says("Step: 0 of 300")
         panel.click("Fast")
         panel.settled(lambda picture: max(picture.shape) == 256)
@@ -300,7 +308,7 @@ def test_ns_train_on_a_phone_trains_as_if_unwatched(
         panel.says("Training finished")
         watched, unwatched = (load_run(run).scene for run in (scores.parent, facade_run))
         torch.testing.assert_close(watched.tensors(), unwatched.tensors(), rtol=0, atol=0)
-        assert len(watched) != 3000 and light(seeds) > 0
+        assert len(watched) != seeds
         panel.count(lambda count: count == len(watched))
 
         panel.pick("Method", "mip")
