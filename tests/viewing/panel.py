@@ -209,8 +209,10 @@ class Panel:
         return words
 
     def close_dialogue(self, button="Close"):
-        self.click(button)
-        self.page.get_by_role("dialog").wait_for(state="detached")
+        """By the keyboard, as a list that opens with the dialogue may cover the button."""
+        dialogue = self.page.get_by_role("dialog")
+        dialogue.get_by_role("button", name=button, exact=True).press("Enter")
+        dialogue.wait_for(state="detached")
 
     def download(self, folder):
         with self.page.expect_download() as saved:

@@ -224,7 +224,7 @@ def use_render_tab(panel, monkeypatch):
     panel.close_dialogue("Yes")
     until(lambda: float(duration.input_value()) == 0)
     panel.click("Load Path")
-    panel.pick("Camera Path", "it's a test.json")
+    panel.says("Select existing camera path")
     panel.close_dialogue("Load")
     until(lambda: float(duration.input_value()) == 0.5)
     panel.click("Reset Up Direction")
