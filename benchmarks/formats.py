@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import json
 import math
+import signal
 import subprocess
 import sys
 import time
@@ -144,7 +145,7 @@ def sog(
         for name, command in commands.items():
             metered = [sys.executable, "-c", _METER, str(limit), *command, given, written]
             code, seconds, memory = json.loads(subprocess.check_output(metered))
-            result = ["stopped" if seconds > limit - 1 else "failed", ""]
+            result = ["stopped" if code == -signal.SIGKILL else "failed", ""]
             if code == 0:
                 score = psnr(subject.images(formats.load(written)), original)
                 result = [f"{written.stat().st_size / 1e6:.2f}", f"{score:.1f}"]
