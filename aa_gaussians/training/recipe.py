@@ -12,7 +12,8 @@ from aa_gaussians.protocol import Protocol
 from aa_gaussians.training.schedule import FULL_RUN
 
 _MOST_HASTE, _OPACITY_HASTE = 8, 0.48
-_MANY_CAMERAS, _LEAST_SH_PACE = 200, 0.15
+_MANY_CAMERAS, _LEAST_SH_PACE = 200, 0.22
+_ENOUGH_CAMERAS, _LEAST_MEANS_PACE = 90, 0.4
 _LIMITS = {"sh_degree": (0, 3), "ssim_lambda": (0, 1), "max_gaussians": (1, 2**31 - 1)}
 
 
@@ -85,7 +86,8 @@ class Recipe:
     scale_decay: float | None = option(0.0, 0.0, mcmc=0.01)
     """The weight of the mean scale in the loss."""
     means_lr: float | None = option(1.6e-4, 1.6e-4, hastened=True)
-    """The first learning rate of the means, in units of the scene's extent."""
+    """The first learning rate of the means, in units of the scene's extent. Our default is lower
+    with few photos."""
     colour_lr: float | None = option(2.5e-3, 2.5e-3, hastened=True)
     """The learning rate of the constant SH term."""
     sh_lr: float | None = option(8e-4, 1.25e-4, hastened=True)
@@ -163,6 +165,9 @@ class Recipe:
         # With few photos, colours that change freely with the view fit each and no other.
         if self.sh_lr is None and not papers:
             settled.sh_lr *= min(max((cameras / _MANY_CAMERAS) ** 2, _LEAST_SH_PACE), 1)
+        # And Gaussians that roam from their seeds find places that suit only those photos.
+        if self.means_lr is None and not (papers or random_start):
+            settled.means_lr *= min(max(cameras / _ENOUGH_CAMERAS, _LEAST_MEANS_PACE), 1)
         # Division fades Gaussians, and in a very short run they must recover sooner. Faint ones
         # are slow to draw, and other viewers round them away. Random points would set as
         # floaters, though.

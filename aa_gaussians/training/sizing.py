@@ -33,6 +33,6 @@ def budget(cameras: Sequence[Camera], seeds: int, protocol: Protocol) -> int:
     pixels = sum(camera.width * camera.height for camera in cameras)
     if protocol.recipe == "papers":
         return max(min(max(pixels // 200, min(pixels // 20, 100_000)), _MOST), 3 * seeds)
-    # A small capture cannot pin down as many.
-    supported = max(pixels // 85, min(pixels // 10, 100_000), _FEWEST)
+    # A small capture cannot pin down as many, but each pixel of one photo can have its own.
+    supported = max(pixels // 85, pixels // len(cameras), min(pixels // 10, 50_000), _FEWEST)
     return min(int(_PER_ROOT_PIXEL * math.sqrt(pixels)), supported, _MOST)

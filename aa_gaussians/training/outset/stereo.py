@@ -12,10 +12,9 @@ import numpy as np
 from aa_gaussians.training.outset.glimpses import Glimpse
 
 SMALLEST_SIDE = 64
-_PARTNERS = 4
 _BEST_PARALLAX, _LEAST_PARALLAX, _MOST_PARALLAX = 0.15, 0.015, 0.8  # radians
 _MOST_OFF_AXIS = 0.8  # radians
-_FEWEST_PLANES, _MOST_PLANES = 16, 96
+_FEWEST_PLANES, _PLANES_PER_PARTNER = 16, 24
 _WINDOW = (7, 7)
 _PIXELS_PER_PLANE = 1.2
 _NOISE = 2.0  # a variance, in squared bytes
@@ -24,7 +23,7 @@ _NOISE = 2.0  # a variance, in squared bytes
 _NO_MATCH, _HIDDEN, _LEAST_LEAD = 60, 25, 4
 
 
-def partners(poses: np.ndarray, view: int, depth: float) -> list[int]:
+def partners(poses: np.ndarray, view: int, depth: float, count: int) -> list[int]:
     """Views that see the same things from different sides. `poses` are camera to world."""
     position, axis = poses[view, :3, 3], poses[view, :3, 2]
     offsets = position + depth * axis - poses[:, :3, 3]
@@ -37,7 +36,7 @@ def partners(poses: np.ndarray, view: int, depth: float) -> list[int]:
     usable = (parallax > _LEAST_PARALLAX) & (parallax < _MOST_PARALLAX)
     usable &= off_axis < _MOST_OFF_AXIS
     chosen: list[int] = []
-    while usable.any() and len(chosen) < _PARTNERS:
+    while usable.any() and len(chosen) < count:
         chosen.append(int(np.where(usable, costs, np.inf).argmin()))
         usable[chosen[-1]] = False
         # What one side hides, or has out of view, the other side shows.
@@ -59,7 +58,8 @@ def stereo_depth(glimpse: Glimpse, others: list[Glimpse], near: float, far: floa
     shifts = [matrix @ np.append(glimpse.position, 1) for matrix in matrices]
     baseline = np.median([np.linalg.norm(other.position - glimpse.position) for other in others])
     pixels = glimpse.K[0, 0] * baseline * (1 / near - 1 / far)
-    count = int(np.clip(pixels / _PIXELS_PER_PLANE, _FEWEST_PLANES, _MOST_PLANES))
+    most = _PLANES_PER_PARTNER * max(len(others), 4)
+    count = int(np.clip(pixels / _PIXELS_PER_PLANE, _FEWEST_PLANES, most))
     nearness, spacing = np.linspace(1 / far, 1 / near, count, retstep=True)
 
     own, patterns = _pattern(glimpse), [_pattern(other) for other in others]

@@ -47,11 +47,13 @@ class Surfaces:
 
     def by_stereo(self, sky: dict[int, np.ndarray]) -> Depths:
         poses, jobs = camera_to_world(self.cameras).numpy(), {}
+        # Few photos are far apart, so less of each is seen in any one other.
+        count = 6 if len(poses) <= _FEWEST_ANCHORS else 4
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for view in self.anchors(range(len(poses))):
                 glimpse = self.glimpses(view)
                 near, usual, far = self._depth_range(glimpse)
-                others = [self.glimpses(other) for other in stereo.partners(poses, view, usual)]
+                others = list(map(self.glimpses, stereo.partners(poses, view, usual, count)))
                 if others and min(glimpse.valid.shape) >= stereo.SMALLEST_SIDE:
                     jobs[view] = pool.submit(stereo.stereo_depth, glimpse, others, near, far)
         depths = {view: job.result() * self.glimpses(view).valid for view, job in jobs.items()}
