@@ -57,7 +57,8 @@ class SkyFinder:
     def _sky_and_walls(self, view: int) -> np.ndarray:
         """[2, H, W]: the pale, smooth regions at a photo's highest edge that are sky; the rest."""
         glimpse = self.glimpses(view)
-        count, regions = cv2.connectedComponents(_pale(glimpse).view(np.uint8), connectivity=4)
+        count, found = cv2.connectedComponents(_pale(glimpse).view(np.uint8), connectivity=4)
+        regions = found.astype(np.intp)
         x, y = glimpse.viewmat[:2, :3] @ self.up
         edge = regions[0 if y < 0 else -1] if abs(y) >= abs(x) else regions[:, 0 if x < 0 else -1]
         on_top = np.bincount(edge, minlength=count) > 0

@@ -31,6 +31,7 @@ _MOST_LANDMARKS = 20_000
 _BLENDER_HALF_SIDE = 1.3
 _SEEDED, _LEAST_FOUND = 0.6, 0.15
 """Shares of the budget: all seeds, and at least those from depth. The rest is room to divide."""
+_MOST_FOUND = 300_000  # more would only repeat the pixels of the small copies that they come from
 _ENOUGH_SEEDS = 1_000  # with fewer from depth and none of the capture's, the start is random
 _OWN_SKY = 10  # viewing distances, beyond which a given scene has a sky to keep clear
 _OPACITY, _SHRINK = 0.3, 0.7  # seeds that lie on surfaces need not begin as a haze
@@ -150,6 +151,7 @@ class Starter:
         own = torch.zeros(0, 3) if self._points is None else self._points
         tints = torch.full_like(own, 0.5) if self._colours is None else self._colours
         wanted = int(max(_SEEDED * budget - len(own), _LEAST_FOUND * budget))
+        wanted = min(wanted, _MOST_FOUND)
         found, colours = map(torch.from_numpy, self._surfaces.seeds(depths, wanted, seed))
         if not len(own) and len(found) < min(_ENOUGH_SEEDS, wanted):
             return None, None

@@ -15,7 +15,7 @@ from aa_gaussians.training.initialise import camera_to_world
 from aa_gaussians.training.outset import stereo
 from aa_gaussians.training.outset.glimpses import Glimpse, Glimpses, evenly
 
-_FEWEST_ANCHORS, _MOST_ANCHORS, _VIEWS_PER_ANCHOR = 40, 120, 12
+_FEWEST_ANCHORS, _MOST_ANCHORS, _VIEWS_PER_ANCHOR = 40, 64, 12
 _CANDIDATES = 4  # pixels tried for each seed that is wanted
 _AGREES, _SEES_PAST = 0.015, 1.1  # of a point's depth in another photo
 _PLAIN, _MOST_CONTRAST = 12, 48  # bytes. Detail needs more seeds, but a plain surface needs some.
