@@ -75,7 +75,8 @@ def _coarseness(probes: np.ndarray, camera: Camera, most: int) -> tuple[float, f
     points = viewmat[:3, :3] @ probes[:3] + viewmat[:3, 3:]
     if camera.projection == "pinhole":
         depth = points[2]
-        places = (K[:2] / np.float32([[camera.width], [camera.height]])) @ points / depth
+        size = np.array([[camera.width], [camera.height]], np.float32)
+        places = K[:2] / size @ points / depth
         across, down = (1 + (0.5 - np.abs(places - 0.5)) / _MARGIN).clip(0, 1)
         weights = across * down
     else:
