@@ -31,6 +31,7 @@ def run_command(*arguments, cwd):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "FutureWarning" not in done.stderr, "the install did not bring aa-gaussians.pth"
     return done.stdout
 
 
@@ -46,6 +47,7 @@ def test_train_eval_render_export_and_view(tmp_path):
     log = run_command(
         "ns-train", "mip-splatting", "--max-num-iterations", 200,
         "--pipeline.datamanager.eval-downscales", 1, 2, "--pipeline.model.max-gaussians", 3000,
+        "--pipeline.model.learn-exposure", False,  # or ns-eval's images differ from ns-render's
         "colmap", "--data", data.name, "--colmap-path", "sparse/0", cwd=tmp_path,
     )  # fmt: skip
     assert re.search(r"Device: (CPU|NVIDIA)", log) and "http://127.0.0.1:" in log
