@@ -35,7 +35,6 @@ def loop_for(pipeline: GaussianPipeline, steps: int, seed: int, ranks: Ranks) ->
         },
         resume=pipeline.start.state if pipeline.start else None,
     )
-    pipeline.datamanager.capture.notes.extend(loop.notes)
     model.gains = loop.exposures.state_dict() if loop.exposures else None
     model.show(loop.fitter, loop.background)
     if loop.poses:

@@ -15,6 +15,7 @@ from nerfstudio.engine.callbacks import TrainingCallbackAttributes, TrainingCall
 from torch import Tensor
 
 from aa_gaussians.atomic import replacing
+from aa_gaussians.captures.listing import Note
 from aa_gaussians.captures.thumbnails import thumbnail
 from aa_gaussians.native import backend
 from aa_gaussians.runs.checkpoint import Checkpoint
@@ -65,6 +66,8 @@ class GaussianTrainer(host.Trainer):
         self.pipeline = config.pipeline.setup(
             device=self.device, test_mode=test_mode, world_size=ranks.count, start=start
         )
+        if self._leads:  # before the search for seeds, which takes a while in a large capture
+            _tell(self.pipeline.datamanager.capture.notes)
         self.loop = loop_for(self.pipeline, config.max_num_iterations, config.machine.seed, ranks)
         self.optimizers = self.setup_optimizers()
         self.callbacks = self.pipeline.get_training_callbacks(
@@ -89,9 +92,8 @@ class GaussianTrainer(host.Trainer):
 
     def _introduce(self) -> None:
         data, loop = self.pipeline.datamanager, self.loop
-        capture, ranks = data.capture, self.ranks.count
-        for note in capture.notes:
-            (warn if note.warning else say)(note.text)
+        ranks = self.ranks.count
+        _tell(loop.notes)
         if loop.images.capacity < len(data.train_views):
             say(
                 f"Caching {loop.images.capacity} of {len(data.train_views)} views "
@@ -276,6 +278,11 @@ class GaussianTrainer(host.Trainer):
     def shutdown(self) -> None:
         loggers.close_loggers()
         super().shutdown()
+
+
+def _tell(notes: list[Note]) -> None:
+    for note in notes:
+        (warn if note.warning else say)(note.text)
 
 
 def _is_due(steps_done: int, interval: int) -> bool:

@@ -454,6 +454,14 @@ def test_the_log_says_what_was_found_and_chosen(copy):
     ]
 
 
+def test_the_capture_is_described_before_any_photo_is_decoded(copy, tmp_path, capsys):
+    for path in (folder := copy("json")).glob("images/*"):
+        path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises((CaptureError, SystemExit)):
+        train(folder, tmp_path / "outputs")
+    assert "Data: 18 photos to train on" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", ["phone.mp4", "IMG 1.MOV", "photos/1.jpg"])
 def test_a_video_or_bare_photos_get_the_command_to_run_first(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
