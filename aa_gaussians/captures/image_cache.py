@@ -18,7 +18,7 @@ from aa_gaussians.native.memory import available_bytes
 
 _SHARE_OF_MEMORY = 0.25
 """The images may take this much of what is free. The Gaussians need the rest."""
-_STREAMING_BUDGET = 1 << 30
+_STREAMING_BUDGET = 250_000_000
 """Images that do not fit are decoded again and again whatever the cache's size, so keep little."""
 
 

@@ -54,7 +54,7 @@ class PhotoDataManagerConfig(FullImageDatamanagerConfig):
     cache_images: Literal["cpu", "gpu"] = "gpu"
     """Where to keep decoded images. "gpu" uses the host if they do not fit, or there is no GPU."""
     cache_gigabytes: float | None = None
-    """The most to keep. By default, all if that is a quarter of free memory or less, else 1 GB."""
+    """The most to keep. By default, all if that is up to a quarter of free memory, else 0.25."""
     max_thread_workers: int | None = None
     """The threads that decode images. By default, one for each of torch's, up to 16."""
 
