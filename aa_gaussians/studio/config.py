@@ -120,7 +120,8 @@ class GaussianTrainerConfig(TrainerConfig):
             return self.for_method(self.method_name)
         from nerfstudio.configs.method_configs import all_methods  # which imports this module
 
-        return deepcopy(all_methods.get(self.method_name, type(self)()))
+        registered = all_methods.get(self.method_name)
+        return deepcopy(registered) if isinstance(registered, type(self)) else type(self)()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, private_by_default(value) if name == "viewer" else value)

@@ -25,6 +25,7 @@ _WEIGHTS = ("ssim_lambda", "l2_lambda")
 class TrainableModel(ViewableModel):
     """Training calls the hooks only if a subclass overrides one. Otherwise it stays native."""
 
+    config: Any  # a GaussianModelConfig, whose module imports this one
     step = 0
     """The step in progress, or the one that a loaded checkpoint ends with, counted from 0."""
     in_loss: Gaussians | None = None
@@ -118,7 +119,7 @@ class TrainableModel(ViewableModel):
         finally:
             self.in_loss = self._drawn = None
         self.logged = {name: torch.as_tensor(v).detach() for name, v in (metrics | losses).items()}
-        return sum(losses.values())
+        return sum(losses.values(), start=image.rgb.new_zeros(()))
 
 
 def _host_camera(camera: Camera, index: int) -> Cameras:

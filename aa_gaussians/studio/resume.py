@@ -132,7 +132,8 @@ def resume(request: Request) -> tuple[Checkpoint | None, list[str]]:
         return None, [afresh] if request.reopens else []
     found = checkpoint.read(path)
     saved = _saved_settings(found)
-    origin = source and f"{os.path.abspath(source)}{'' if step is None else f' at step {step}'}"
+    at_step = "" if step is None else f" at step {step}"
+    origin = f"{os.path.abspath(source)}{at_step}" if source else None
     if origin and not on_purpose and saved.get(ORIGIN, origin) != origin:
         raise _occupied(config, f"that did not start from {origin}")
 
