@@ -94,7 +94,7 @@ class Fitter:
             ranks,
             sizing.extent(cameras, landmarks, protocol),
             max(float(camera.K.diagonal()[:2].max()) for camera in cameras),
-            self._choose_cap(settled, protocol, len(scene), reserved_bytes),
+            self._choose_cap(settled, protocol, len(scene), cameras, reserved_bytes),
             white_background,
         )
         self.schedule = self._schedule(adds_sh=settled.densify or not trained)
@@ -278,6 +278,7 @@ class Fitter:
         recipe: Settled,
         protocol: Protocol,
         initial_count: int,
+        cameras: Sequence[Camera],
         reserved_bytes: int,
     ) -> int:
         if recipe.max_gaussians is not None:
@@ -285,6 +286,10 @@ class Fitter:
         if not recipe.densify:
             return initial_count
         free = available_bytes(self.device) - reserved_bytes
+        if self.device.type == "cuda" and self.method.traits.rays and self.method.sort_per_pixel:
+            pixels = max(camera.width * camera.height for camera in cameras)
+            # Running out of memory says why, and a cap of nearly nothing would not.
+            free -= min(pixels * sizing.RECORD_BYTES_PER_PIXEL, free // 2)
         # A soft minimum, as ranks can only add: it is never above the smallest device's figure.
         fits = max(free / sizing.BYTES_PER_GAUSSIAN, 1.0)
         cap = int(self._sum_over_ranks(fits**-8) ** (-1 / 8))

@@ -14,6 +14,8 @@ from aa_gaussians.training.initialise import camera_to_world
 
 BYTES_PER_GAUSSIAN = 2_500
 """Parameters and moments, their copy while densifying, the rasterizer's scratch, and some spare."""
+RECORD_BYTES_PER_PIXEL = 520
+"""Where a GPU sorts each pixel, it writes the order down. This is a room's, with its spare room."""
 _PER_ROOT_PIXEL, _FEWEST, _MOST = 60, 1_000, 3_000_000
 
 

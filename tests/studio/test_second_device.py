@@ -247,6 +247,17 @@ def test_the_cap_leaves_room_for_images_that_are_still_uploading(tmp_path, monke
 
 
 @pytest.mark.usefixtures("_already_checked")
+def test_the_cap_leaves_room_for_aaas_record_of_each_pixels_order():
+    def cap(method, side):
+        cameras, scene = [awkward_camera(side, side)], random_scene(10, 0).to("cuda")
+        return Fitter(scene, cameras, method, Recipe(), 100, budget=10**9).plan.cap
+
+    with pretend_gpus(memory=2 * 10**9):
+        assert cap("mip", 1000) - cap("aaa", 1000) > 400 * 1000**2 / BYTES_PER_GAUSSIAN
+        assert cap("aaa", 4000) > 0.4 * cap("mip", 4000)
+
+
+@pytest.mark.usefixtures("_already_checked")
 def test_a_rank_touches_only_its_own_card(few, tmp_path):
     config = runs.configured(few, tmp_path, machine__num_devices=2, **ON_GPU)
     with pretend_gpus(cards=2) as machine:
