@@ -17,7 +17,7 @@ from aa_gaussians.export.options import Options
 from aa_gaussians.export.original import Original, overall
 from aa_gaussians.export.portable import baked, drawable, needs_rates, viewer_note
 from aa_gaussians.export.refit import pace_for, refit
-from aa_gaussians.export.source import Source
+from aa_gaussians.export.source import Source, lean_note
 from aa_gaussians.export.views import centre_and_radius, views_of
 from aa_gaussians.export.writer import Writer
 from aa_gaussians.formats import FORMATS
@@ -75,6 +75,9 @@ def export(source: Source, output: Path, options: Options = _DEFAULTS) -> Writte
         job.writer.write_levels(scenes, path)
         print(f"Wrote all {len(scenes)} levels as one streamed SOG, {path}")
     if note := viewer_note(scenes[0].method):
+        print(note)
+    for_web = options.levels or job.writer.format is not FORMATS[".ply"]
+    if for_web and (note := lean_note(source.scene.up, job.writer.placement)):
         print(note)
     return Written(separate + streamed, len(scenes[0]), psnrs[0] if psnrs else None)
 

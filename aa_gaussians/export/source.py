@@ -26,6 +26,7 @@ _FARTHEST = 1000
 """Float32 blurs a scene whose centre is more than this many of its own radii from the origin."""
 _WEB_UP = (0.0, -1.0, 0.0)
 """Viewers take a splat file's -y for up, as it is in a COLMAP model of level photos."""
+_LEVEL = 5  # degrees
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,20 @@ class Source:
             least_turn = Rotation.align_vectors([_WEB_UP], [self.scene.up or _WEB_UP])[0]
             turn = torch.from_numpy(least_turn.as_matrix())
         return Similarity(turn, -scale * turn @ centre, scale), None
+
+
+def lean_note(up: Triple | None, placement: Similarity) -> str | None:
+    """One line of advice if web viewers, which ignore a file's own up, would show it askew."""
+    if up is None:
+        return None
+    cosine = placement.turn.new_tensor(_WEB_UP) @ placement.turn @ placement.turn.new_tensor(up)
+    degrees = float(cosine.clamp(-1, 1).acos().rad2deg())
+    if degrees < _LEVEL:
+        return None
+    return (
+        f"PlayCanvas and Spark will show this scene {degrees:.0f} degrees off upright. "
+        "--coordinates upright levels it."
+    )
 
 
 def to_dataset(run: Run) -> Similarity:

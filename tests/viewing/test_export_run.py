@@ -209,6 +209,13 @@ def test_an_export_never_lands_on_the_files_that_it_came_from(tmp_path, kind):
         export_run(run, seeds.with_name("scene.ply"))
 
 
+@pytest.mark.parametrize("coordinates", ["model", "upright"])
+def test_a_file_for_the_web_says_when_it_will_lean(tmp_path, capsys, coordinates):
+    run = run_of(speckled(Method("mip"), 200))
+    export_run(run, tmp_path / "a.glb", Options(coordinates=coordinates))
+    assert ("90 degrees off upright" in capsys.readouterr().out) == (coordinates == "model")
+
+
 def test_rounding_that_would_ruin_the_scene_stops_the_export(tmp_path):
     scene = speckled(Method("classic"))
     scene.means[0], scene.sh[0, 0] = 50.0, 1e7  # it takes up all of SOG's table of colours
