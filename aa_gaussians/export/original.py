@@ -74,7 +74,7 @@ class Original:
         for view, truth in self._scored:
             coarse = view.scaled(0.5**level)
             image = render(scene, coarse, background=self.background).rgb.clamp(0, 1)
-            scores.append(psnr(image, average_down(truth.rgb.clamp(0, 1), 1 << level)))
+            scores.append(psnr(image, average_down(truth.rgb, 1 << level).clamp(0, 1)))
         return torch.tensor(scores)
 
     def psnr(self, scene: Gaussians, level: int = 0) -> float:
@@ -129,7 +129,7 @@ class Original:
         if index in self._cache:
             return self._cache[index]
         image = render(self.model, self._fitted[index])
-        rgba = torch.cat([image.rgb.clamp_max(1), image.alpha[..., None]], dim=2).half()
+        rgba = torch.cat([image.rgb, image.alpha[..., None]], dim=2).half()
         if rgba.nbytes <= self._room:
             self._cache[index], self._room = rgba, self._room - rgba.nbytes
         return rgba

@@ -15,6 +15,7 @@ from aa_gaussians.export.box import Box
 from aa_gaussians.export.floaters import floaters
 from aa_gaussians.export.merge import thinned
 from aa_gaussians.export.options import Options
+from aa_gaussians.export.original import Original
 from aa_gaussians.export.pipeline import export, export_run, export_scene
 from aa_gaussians.export.source import Source
 from aa_gaussians.export.views import views_of
@@ -176,6 +177,13 @@ def test_a_budget_does_not_depend_on_the_files_units(tmp_path):
     scaled = [replace(scene, means=u * scene.means, scales=u * scene.scales) for u in (1e-3, 1e4)]
     small, large = (export_scene(each, tmp_path / "a.ply", options).psnr for each in scaled)
     assert small == pytest.approx(large, abs=0.7)
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_fit_keeps_colours_over_white_which_a_darker_exposure_shows(level):
+    bright = replace(balls(torch.zeros(4, 3), 0.5, grey=1.4), method=Method("mip"))
+    _, image, _ = next(Original(bright, orbit(2, 32)).lessons(level, seed=0))
+    assert float(image.max()) == pytest.approx(1.4, abs=0.02)
 
 
 def test_worth_is_the_error_of_removing_each_gaussian():
