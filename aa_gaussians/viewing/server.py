@@ -19,6 +19,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 from http import HTTPStatus
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -69,7 +70,7 @@ class PrivateServer(viser.ViserServer):
 
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore", DeprecationWarning)
-            library = _infra.websockets.server if legacy else _infra.websockets.asyncio.server
+            library = import_module("websockets.server" if legacy else "websockets.asyncio.server")
             stock = library.serve
             with patch.object(library, "serve", serve):
                 # If viser got round the patch, it could be reached from this machine alone.

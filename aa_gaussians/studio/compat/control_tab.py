@@ -47,8 +47,8 @@ class ControlTab(ControlPanel):
         return Box(crop.T, crop.S, crop.R)
 
     def set_box(self, box: Box) -> None:
-        self._crop_center.value = box.centre.numpy()
-        self._crop_scale.value = box.size.numpy()
+        self._crop_center.value = tuple(box.centre.tolist())
+        self._crop_scale.value = tuple(box.size.tolist())
         self._crop_rot.value = Rotation.from_matrix(box.turn.numpy()).as_euler("xyz")
 
     def hide_training_pace(self) -> None:

@@ -60,7 +60,12 @@ def populate_render_tab(
             return show_message(event.client, title, "The render's name must be a file's name.")
         write_path(MagicMock())  # whose dialogue goes nowhere
         file = (folder / "camera_paths" / f"{stem}.json").absolute()
-        words = ["ns-render", "camera-path", "--load-config", config_path.absolute()]
+        words: list[str | Path] = [
+            "ns-render",
+            "camera-path",
+            "--load-config",
+            config_path.absolute(),
+        ]
         words += ["--camera-path-filename", file]
         words += ["--output-path", Path("renders", datapath.absolute().name, f"{stem}.mp4")]
         show_command(event.client, title, "To render the path, run:", words)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
@@ -101,7 +101,7 @@ class GaussianViewer(host.Viewer):
             _mend_button_groups(made.gui)
             return made
 
-        parts = {
+        parts: dict[str, Any] = {
             "viser": SimpleNamespace(**vars(viser) | {"ViserServer": server}),
             "ControlPanel": self._add_control_tab,
             "populate_render_tab": populate_render_tab,
@@ -199,7 +199,8 @@ class GaussianViewer(host.Viewer):
         self._stage.fit_window(client)
         camera = get_camera(self.get_camera_state(client), order.height, order.width)
         with self._between_steps(), model.displaying(order.display), torch.no_grad():
-            box, crop, background = self._crop_box(), None, nullcontext()
+            box, crop = self._crop_box(), None
+            background: AbstractContextManager[None] = nullcontext()
             if box is not None:
                 crop = panel.crop_obb
                 background = background_color_override_context(torch.tensor(self._background()))
@@ -258,7 +259,12 @@ class GaussianViewer(host.Viewer):
             source, box = self._shown()
             box = box_as_written(box, source)
             output = Path(folder.value, download.name).expanduser().absolute()
-            words = ["aa-gaussians", "export", config_path.parent.absolute(), output]
+            words: list[str | Path] = [
+                "aa-gaussians",
+                "export",
+                config_path.parent.absolute(),
+                output,
+            ]
             words += box.flags() if box else ()
             lead = "To export the run's last checkpoint, run:"
             show_command(event.client, "Splat Export", lead, words)
