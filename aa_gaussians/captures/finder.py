@@ -53,7 +53,7 @@ class Finder:
 
     def _spellings(self, folder: Path) -> dict[str, list[str]]:
         if folder not in self._contents:
-            self._contents[folder] = spellings = {}
+            spellings = self._contents.setdefault(folder, {})
             for name in sorted(os.listdir(folder)) if folder.is_dir() else ():
                 spellings.setdefault(_plain(name), []).append(name)
         return self._contents[folder]

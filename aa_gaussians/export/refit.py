@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from aa_gaussians.export.original import Original
 from aa_gaussians.export.portable import needs_rates
@@ -50,7 +51,7 @@ def refit(
     keeps_rates = needs_rates(method) and scene.sampling_rates is not None
     # The fitter would filter again what is already baked in.
     drawn = method if keeps_rates else replace(method, filter_3d=False)
-    rates = {name: pace * rate for name, rate in _RATES.items()}
+    rates: dict[str, Any] = {name: pace * rate for name, rate in _RATES.items()}
     recipe = replace(_RECIPE, final_lr_factor=0.02 if settle else 0.4, **rates)
     start = replace(scene, method=drawn).to(original.model.means.device)
     fitter = Fitter(start, original.cameras, drawn, recipe, steps)
@@ -60,4 +61,5 @@ def refit(
     fitted = fitter.scene().to("cpu")
     if not keeps_rates:
         fitted = replace(fitted, sampling_rates=None, lowest_rates=None)
-    return replace(scene, **fitted.tensors())[fitted.finite_rows()]
+    tensors: dict[str, Any] = fitted.tensors()
+    return replace(scene, **tensors)[fitted.finite_rows()]

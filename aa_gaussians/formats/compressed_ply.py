@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import BinaryIO
 
 import numpy as np
@@ -41,7 +42,7 @@ def write_compressed_ply(scene: Gaussians, stream: BinaryIO) -> None:
     """Neighbours share a chunk, so the Gaussians come back in another order."""
     order = _chunk_order(scene)
     starts = np.arange(0, len(order), _CHUNK)
-    bounds = {}
+    bounds: dict[str, np.ndarray] = {}
 
     def within_bounds(values: np.ndarray, axes: tuple[str, ...]) -> np.ndarray:
         low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
@@ -52,7 +53,7 @@ def write_compressed_ply(scene: Gaussians, stream: BinaryIO) -> None:
 
     sh = scene.sh.numpy()
     three, largest = without_largest(unit_quats(scene.quats.numpy()[order]))
-    fractions = {
+    fractions: dict[str, Iterable[np.ndarray]] = {
         "packed_position": within_bounds(scene.means.numpy()[order], _POSITION).T,
         "packed_rotation": [largest / 3, *(three.T / math.sqrt(2) + 0.5)],
         "packed_scale": within_bounds(log_sizes(scene.scales.numpy()[order]), _SCALE).T,

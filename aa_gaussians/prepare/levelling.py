@@ -33,5 +33,6 @@ def level(model: pycolmap.Reconstruction) -> None:
 
 def _camera_of(image: pycolmap.Image) -> Camera:
     viewmat = np.vstack([image.cam_from_world().matrix(), [0, 0, 0, 1]])
+    assert image.camera is not None  # a model's images have one
     K = torch.from_numpy(image.camera.calibration_matrix())
     return Camera(torch.from_numpy(viewmat), K, image.camera.width, image.camera.height)

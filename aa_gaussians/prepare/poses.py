@@ -74,6 +74,7 @@ def _agree(
     first: pycolmap.Image, second: pycolmap.Image, here: np.ndarray, there: np.ndarray
 ) -> bool:
     def rays(image: pycolmap.Image, pixels: np.ndarray) -> np.ndarray:
+        assert image.camera is not None  # a model's images have one
         own = np.column_stack([image.camera.cam_from_img(pixels), np.ones(len(pixels))])
         return own @ image.cam_from_world().rotation.matrix() / np.linalg.norm(own, axis=1)[:, None]
 
