@@ -11,7 +11,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 HERE = Path(__file__).resolve().parent
-_STALLED = "new Promise((_, fail) => setTimeout(fail, 120000, 'no frame was drawn'))"
+_PATIENCE_MS = 300_000  # software WebGL on a busy machine
+_STALLED = f"new Promise((_, fail) => setTimeout(fail, {_PATIENCE_MS}, 'no frame was drawn'))"
 
 
 def screenshot(page, renderer, file, camera, options=None):
@@ -32,6 +33,7 @@ def screenshots(page, renderer, shots, options=None):
         )
 
     folders, size, images = [file.parent for file, _ in shots], shots[0][1].width, []
+    page.set_default_timeout(_PATIENCE_MS)
     page.route("http://127.0.0.1/**", answer)
     page.goto("http://127.0.0.1/viewing/renderers.html")
     start = f"async how => {{ window.show = await {renderer}(how); }}"
