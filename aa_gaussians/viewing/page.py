@@ -32,8 +32,13 @@ _STYLE = b"""<style>
   [style*="max-height: 60%"] [style*="width: 20em"] { width: auto !important }
 </style>"""
 _ANALYTICS = re.compile(rb"<!-- Google tag.*?</script>.*?</script>", re.DOTALL)
-# viser 0.2.7 parses a colour at each key, and sends NaN for one that is half typed.
-_EAGER_COLOUR = b"value:rgbToHex(it),onChange:", b"defaultValue:rgbToHex(it),onChangeEnd:"
+_SCRIPT_MENDS = {  # all for viser 0.2.7
+    # It parses a colour at each key, and sends NaN for one that is half typed. On a slow machine,
+    # leaving the field would also put back an earlier text.
+    b"value:rgbToHex(it),onChange:": b"fixOnBlur:!1,defaultValue:rgbToHex(it),onChangeEnd:",
+    # It reads a node's children after a delay, by which time the node may be gone.
+    b".nodeFromName[nt.name].children;": b".nodeFromName[nt.name]?.children??[];",
+}
 
 
 def reply(target: str, accepts_gzip: bool) -> Reply:
@@ -82,5 +87,6 @@ def _content(name: str, compressed: bool) -> bytes:
     if name == "index.html":
         content = _ANALYTICS.sub(b"", content).replace(b"</head>", _STYLE + b"</head>")
     elif name.endswith(".js"):
-        content = content.replace(*_EAGER_COLOUR)
+        for fault, mended in _SCRIPT_MENDS.items():
+            content = content.replace(fault, mended)
     return gzip.compress(content, compresslevel=1) if compressed else content

@@ -134,7 +134,8 @@ class Panel:
 
     def check_faults(self):
         """The page raised no error, and neither asked nor tried to ask for anything outside."""
-        assert self.faults + self.page.evaluate("window.violations") == []
+        faults = self.faults + self.page.evaluate("window.violations")
+        assert faults == [], faults
 
     def row(self, label, index=0):
         exact = f'xpath=//label[text()="{label}"]/ancestor::div[2]'
@@ -174,7 +175,7 @@ class Panel:
         field.press("Enter")
         field.blur()
         self.settled(lambda picture: np.abs(picture[0, 0] - (1, 0, 0)).max() < 0.02)
-        assert field.input_value() in ("#ff0000", "rgb(255, 0, 0)")  # viser 0.2.7 and 1.0
+        until(lambda: field.input_value() in ("#ff0000", "rgb(255, 0, 0)"))  # viser 0.2.7 and 1.0
         return self.picture
 
     def drag(self, pixels=60):
