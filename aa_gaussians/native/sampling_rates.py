@@ -27,6 +27,7 @@ def sampling_rates(
 ) -> Tensor:
     """[2, N]: the highest and the lowest rate among the cameras that see each mean.
 
+    The lowest leaves out cameras that are dozens of times coarser than the best.
     A mean that none sees gets the smallest of the others'. It gets infinity, which means no filter,
     if there are no others or `filter_unseen` is off.
     """

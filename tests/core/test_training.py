@@ -64,7 +64,8 @@ def test_ssim_agrees_with_torchmetrics(device):
 
 
 def test_sampling_rates(device):
-    cameras = [awkward_camera(), *orbit(3), orbit(2, 90)[1]]
+    distant = Camera.look_at((0, 0, -200), (0, 0, 0), (0, -1, 0), 50, 1, 1)
+    cameras = [awkward_camera(), *orbit(3), orbit(2, 90)[1], distant]
     means = 6 * random_scene(301, 0).means
     seen, rates = [], []
     for camera in cameras:
@@ -75,7 +76,10 @@ def test_sampling_rates(device):
         seen.append((z > 0.01) & (off_centre <= 0.65))
         rates.append(camera.K.diagonal()[:2].max() / z)
     seen, rates = torch.stack(seen), torch.stack(rates)
-    expected = torch.stack([rates.where(seen, 0).amax(0), rates.where(seen, math.inf).amin(0)])
+    highest = rates.where(seen, 0).amax(0)
+    counted = seen & (rates >= highest / 32)
+    assert (counted != seen).any()
+    expected = torch.stack([highest, rates.where(counted, math.inf).amin(0)])
     ever = seen.any(0)
     assert 20 < ever.sum() < 280
     expected[:, ~ever] = expected[:, ever].amin(1, keepdim=True)

@@ -18,6 +18,7 @@ using Mask = bool;
 AAG_FN Bits as_bits(Real a) { return __float_as_uint(a); }
 AAG_FN Real as_real(Bits a) { return __uint_as_float(a); }
 AAG_FN Real to_real(Bits a) { return float(int32_t(a)); }
+AAG_FN bool any(Mask m) { return m; }
 AAG_FN Real select(Mask m, Real a, Real b) { return m ? a : b; }
 AAG_FN Real abs(Real a) { return fabsf(a); }
 AAG_FN Real min(Real a, Real b) { return fminf(a, b); }

@@ -8,8 +8,12 @@ namespace aag {
 // A camera sees what projects within this fraction of the image's size beyond its edges.
 constexpr float kSeenMargin = 0.15f;
 
-AAG_FN void rate_range(Vec3 point, const float* cameras, int count, float near, Real& highest,
-                       Real& lowest) {
+// A camera that sees a point this many times more coarsely than the best one, as from the other end
+// of a street, has taught it next to nothing, and does not count for the lowest rate.
+constexpr float kWidestRange = 32;
+
+AAG_FN void rates_from(Real least, Vec3 point, const float* cameras, int count, float near,
+                       Real& highest, Real& lowest) {
   highest = 0.f, lowest = as_real(Bits(0x7f800000));
   for (const float* c = cameras; c < cameras + count * kCameraFloats; c += kCameraFloats) {
     const auto row = [&](const float* r) AAG_INLINE {
@@ -20,8 +24,15 @@ AAG_FN void rate_range(Vec3 point, const float* cameras, int count, float near, 
     const Mask seen = z > near && off_centre <= z * (0.5f + kSeenMargin);
     const Real rate = c[12] / z;
     highest = select(seen, max(highest, rate), highest);
-    lowest = select(seen, min(lowest, rate), lowest);
+    lowest = select(seen && rate >= least, min(lowest, rate), lowest);
   }
+}
+
+AAG_FN void rate_range(Vec3 point, const float* cameras, int count, float near, Real& highest,
+                       Real& lowest) {
+  rates_from(0.f, point, cameras, count, near, highest, lowest);
+  const Real least = highest * (1 / kWidestRange);
+  if (any(lowest < least)) rates_from(least, point, cameras, count, near, highest, lowest);
 }
 
 }  // namespace aag
