@@ -21,6 +21,7 @@ _SAMPLES = 2000  # pixels that a row is fitted to
 _TYPICAL_ERROR = 0.03  # larger errors count for less: they are the scene's, not the exposure's
 _CLIPPED = 250  # a byte from which on a photo no longer tells how bright the scene was
 _WARM_UP = (0.01, 0.05)  # of the run. Until then, the scene is a haze that fits no exposure.
+_SHORTEST_RUN = 1500  # a shorter one needs as many steps to clear that haze
 _GAIN_PACE, _LONGEST_STEP = 0.8, 0.3
 _LENS_PACE, _OWN_PACE = 0.08, 0.1  # most vignetting is the lens's, so all photos learn from each
 _SHRINK = 0.03  # towards the average photo, which decides what the scene could take up as well
@@ -40,7 +41,7 @@ class Exposures:
 
     def correction(self, view: int, target: Target, step: int) -> Exposing:
         """For that step. A view is fitted in some passes over the photos, and in more at first."""
-        (start, end), progress = _WARM_UP, step / self._steps
+        (start, end), progress = _WARM_UP, step / max(self._steps, _SHORTEST_RUN)
         passes = step * self._ranks.count // len(self._photos)
         due = progress > start and (progress < 4 * end or (passes + view) % self._fit_every == 0)
         pace = min((progress - start) / (end - start), 1.0) if due else 0.0
