@@ -68,6 +68,8 @@ WATCH = """
     style.textContent = "* { transition: none !important; animation: none !important }";
     style.textContent += "* { caret-color: transparent !important }";
     style.textContent += "[role=tooltip] { display: none }";
+    // A download's notice lies where the drags start.
+    style.textContent += ".mantine-Notifications-root { display: none }";
   });
 """
 STILL = "() => window.latest && window.ticks > window.moved + 10"
@@ -144,16 +146,24 @@ class Panel:
     def pick(self, label, option):
         self.row(label).locator("input").first.click()
         self.page.get_by_role("option", name=option, exact=True).click()
+        self._pause()
 
     def tick(self, label):
         self.row(label).locator("input").click()
+        self._pause()
 
     def fill(self, label, value, index=0):
         self.row(label).locator("input:visible").nth(index).fill(str(value))
         self.page.keyboard.press("Enter")
+        self._pause()
 
     def click(self, name, role="button"):
         self.page.get_by_role(role, name=name, exact=True).locator("visible=true").last.click()
+        self._pause()
+
+    def _pause(self):
+        """viser sends one change in 50 ms and drops all but the last, so go at a person's pace."""
+        self.page.evaluate("new Promise((done) => setTimeout(() => setTimeout(done, 60), 60))")
 
     def choose(self, label, option):
         self.pick(label, option)
