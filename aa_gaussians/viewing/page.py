@@ -32,12 +32,15 @@ _STYLE = b"""<style>
   [style*="max-height: 60%"] [style*="width: 20em"] { width: auto !important }
 </style>"""
 _ANALYTICS = re.compile(rb"<!-- Google tag.*?</script>.*?</script>", re.DOTALL)
-_SCRIPT_MENDS = {  # all for viser 0.2.7
-    # It parses a colour at each key, and sends NaN for one that is half typed. On a slow machine,
-    # leaving the field would also put back an earlier text.
+_SCRIPT_MENDS = {
+    # viser 0.2.7 parses a colour at each key, and sends NaN for one that is half typed. On a slow
+    # machine, leaving the field would also put back an earlier text.
     b"value:rgbToHex(it),onChange:": b"fixOnBlur:!1,defaultValue:rgbToHex(it),onChangeEnd:",
     # It reads a node's children after a delay, by which time the node may be gone.
     b".nodeFromName[nt.name].children;": b".nodeFromName[nt.name]?.children??[];",
+    # 0.2.7 and 1.0 empty the panel when the server goes, and with it the word that training ended.
+    b'.type==="closed"?(it(),': b'.type==="closed"?(',
+    b'.type==="closed"?(me(),': b'.type==="closed"?(',
 }
 
 
