@@ -73,8 +73,7 @@ struct Output {
   int shrink;         // divides kTile; the image is the mean of that many pixels squared
 };
 
-constexpr float kBeta1 = 0.9f, kBeta2 = 0.999f;  // Adam's
-constexpr int kGroupSize = 16;                   // consecutive Gaussians; see Update::sparse
+constexpr int kGroupSize = 16;  // consecutive Gaussians; see Update::sparse
 
 // One optimizer step on a raw scene.
 struct Update {
@@ -82,6 +81,7 @@ struct Update {
   float rates[kFields];  // learning rates over Adam's first bias correction; kSh is the DC term's
   float sh_rest_rate;
   float size_power, log_size;  // a mean's rate follows its Gaussian's size; see means_pace
+  float beta1, beta2;          // Adam's
   float second_correction;     // 1 / (1 - beta2^step)
   float opacity_decay, scale_decay;
   float ratio_decay, max_ratio;
@@ -116,6 +116,9 @@ struct Loss {
   const uint8_t* bytes;  // the target: [H, W, channels], straight alpha if 4 ...
   const float* floats;   // ... or [H, W, 3]
   const uint8_t* mask;   // [H, W]; may be null
+  // [H + 3 W]: a gain for each row, then for each column and channel; may be null. The image is
+  // multiplied by both and clipped at 1, as a camera would. The gradient passes the clipping.
+  const float* gains;
   int width, height, channels;
   float background[3];
   float ssim_weight, l2_weight;

@@ -212,18 +212,20 @@ class BoundRasterizer {
 void bound_loss(const BoundContext& context, int width, int height, nb::handle image,
                 nb::handle target, int byte_channels, nb::handle mask,
                 std::array<float, 3> background, float ssim_weight, nb::handle gradient,
-                nb::handle results, float l2_weight) {
+                nb::handle results, float l2_weight, nb::handle gains) {
   if (byte_channels != 0 && byte_channels != 3 && byte_channels != 4) {
     throw std::invalid_argument("the target must have 3 or 4 channels");
   }
   const size_t pixels = size_t(width) * height;
   const nb::handle none = nb::none();
   const Array<float> x(image), floats(byte_channels ? none : target), d(gradient), out(results);
+  const Array<float> factors(gains);
   const Array<uint8_t> bytes(byte_channels ? target : none), keep(mask);
   const Loss loss = {x.sized(3 * pixels, "image"),
                      byte_channels ? bytes.sized(byte_channels * pixels, "target") : nullptr,
                      byte_channels ? nullptr : floats.sized(3 * pixels, "target"),
                      keep.optional(pixels, "mask"),
+                     factors.optional(height + 3 * size_t(width), "gains"),
                      width,
                      height,
                      byte_channels,
@@ -271,9 +273,11 @@ void make_view(View* view, Matrix3 to_camera, Vector3 translation, Matrix3 to_wo
   view->screen_variance = screen_variance, view->compensate = compensate, view->culling = culling;
 }
 
-void set_update(Optimizer& o, std::array<float, kFields + 1> rates, float second_correction,
-                float opacity_decay, float scale_decay, float ratio_decay, float max_ratio,
-                float noise, uint32_t seed, bool sparse, float size_power, float log_size) {
+void set_update(Optimizer& o, std::array<float, kFields + 1> rates, std::array<float, 2> betas,
+                float second_correction, float opacity_decay, float scale_decay, float ratio_decay,
+                float max_ratio, float noise, uint32_t seed, bool sparse, float size_power,
+                float log_size) {
+  o.beta1 = betas[0], o.beta2 = betas[1];
   o.size_power = size_power, o.log_size = log_size;
   std::copy_n(rates.data(), kFields, o.rates);
   o.sh_rest_rate = rates.back(), o.second_correction = second_correction;
@@ -284,7 +288,6 @@ void set_update(Optimizer& o, std::array<float, kFields + 1> rates, float second
 
 void bind(nb::module_& m) {
   m.attr("TILE") = kTile;
-  m.attr("BETAS") = nb::make_tuple(kBeta1, kBeta2);
   m.attr("STATISTICS") = kStatistics;
   m.attr("VIEW_GRADIENTS") = kViewGradients;
   m.attr("SCREEN_GRADIENTS") = kScreenGradients;
@@ -317,8 +320,8 @@ void bind(nb::module_& m) {
       .def(nb::init<nb::handle, nb::handle, int>(), "values"_a, "image"_a, "channels"_a);
   nb::class_<Optimizer>(m, "Optimizer")
       .def(nb::init<nb::sequence>())
-      .def("set", set_update, "rates"_a, "second_correction"_a, "opacity_decay"_a, "scale_decay"_a,
-           "ratio_decay"_a, "max_ratio"_a, "noise"_a, "seed"_a, "sparse"_a = false,
+      .def("set", set_update, "rates"_a, "betas"_a, "second_correction"_a, "opacity_decay"_a,
+           "scale_decay"_a, "ratio_decay"_a, "max_ratio"_a, "noise"_a, "seed"_a, "sparse"_a = false,
            "size_power"_a = 0.f, "log_size"_a = 0.f)
       .def("apply", [](const Optimizer& optimizer, const BoundContext& context,
                        const BoundScene& bound, const FieldArrays<float>& gradients) {
@@ -336,7 +339,7 @@ void bind(nb::module_& m) {
       .def("fitted", &BoundRasterizer::fitted);
   m.def("loss", bound_loss, "context"_a, "width"_a, "height"_a, "image"_a, "target"_a,
         "byte_channels"_a, "mask"_a.none(), "background"_a, "ssim_weight"_a, "gradient"_a.none(),
-        "results"_a, "l2_weight"_a = 0.f);
+        "results"_a, "l2_weight"_a, "gains"_a.none());
   m.def("device_fault", device_fault);
   m.def("sampling_rates", bound_sampling_rates);
 }

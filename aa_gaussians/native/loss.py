@@ -24,13 +24,16 @@ def photometric_loss(
     ssim_weight: float = 0.2,
     gradient: Tensor | None = None,
     l2_weight: float = 0.0,
+    gains: Tensor | None = None,
 ) -> Tensor:
     """The loss as a 0-d tensor. Its derivative by `image` is written to `gradient`, if given.
 
     `target` is float32 RGB, uint8 RGB, or uint8 straight RGBA to be laid over `background`.
-    Pixels where `mask` is False count as equal.
+    Pixels where `mask` is False count as equal. `gains` [H + 3 W] are a factor for each row, and
+    then for each column and channel: the image is multiplied by both and clipped at 1. The gradient
+    passes the clipping, so that what is too bright can still come back.
     """
-    return _run(image, target, background, mask, ssim_weight, gradient, l2_weight)[0]
+    return _run(image, target, background, mask, ssim_weight, gradient, l2_weight, gains)[0]
 
 
 def image_loss(
@@ -87,6 +90,7 @@ def _run(
     ssim_weight: float,
     gradient: Tensor | None,
     l2_weight: float = 0.0,
+    gains: Tensor | None = None,
 ) -> Tensor:
     height, width = image.shape[:2]
     for name, tensor in (("target", target), ("mask", mask)):
@@ -107,6 +111,7 @@ def _run(
         share(gradient),
         share(results),
         l2_weight,
+        share(gains),
     )
     return results
 

@@ -21,7 +21,6 @@ FIELDS = ("means", "quats", "scales", "opacities", "sh")
 
 _CONSTANTS = backend.load("portable")  # every build has this one, and all agree
 TILE: int = _CONSTANTS.TILE
-BETAS: tuple[float, float] = _CONSTANTS.BETAS
 VIEW_GRADIENTS: int = _CONSTANTS.VIEW_GRADIENTS
 SCREEN_GRADIENTS: int = _CONSTANTS.SCREEN_GRADIENTS
 

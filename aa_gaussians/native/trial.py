@@ -175,7 +175,9 @@ class _Case:
         optimizer = self.rasterizer.module.Optimizer([share(m.view(torch.uint32)) for m in moments])
         extras = dict.fromkeys(("opacity_decay", "scale_decay", "ratio_decay", "noise"), decay)
         extras |= {"max_ratio": 2.0, "size_power": 0.5, "log_size": -2.0}
-        optimizer.set([1.0] * 6, second_correction=1.0, seed=1, sparse=sparse, **extras)
+        optimizer.set(
+            [1.0] * 6, (0.9, 0.999), second_correction=1.0, seed=1, sparse=sparse, **extras
+        )
         return values, self.rasterizer.scene(values, self.scene.sampling_rates, raw=True), optimizer
 
 

@@ -13,7 +13,7 @@ from aa_gaussians.camera import NEAR, Camera
 from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method, MethodName
 from aa_gaussians.native.memory import available_bytes
-from aa_gaussians.native.rasterizer import BETAS, Rasterizer
+from aa_gaussians.native.rasterizer import Rasterizer
 from aa_gaussians.native.sampling_rates import camera_table, sampling_rates
 from aa_gaussians.protocol import OURS, Protocol
 from aa_gaussians.training import sizing
@@ -28,6 +28,7 @@ from aa_gaussians.training.step import FusedStep, Reduce
 from aa_gaussians.training.strategies import Adaptive, Mcmc, Strategy
 
 _STRATEGIES: dict[str, type[Strategy]] = {"adaptive": Adaptive, "mcmc": Mcmc}
+_BETA1 = 0.9  # Adam's
 _SH_EVERY = 1_000  # steps of a full run
 _RATES_EVERY, _SORT_EVERY = 100, 500  # actual steps
 _USUAL_SIZE = 0.005  # of the extent: a Gaussian whose mean moves at the plain rate
@@ -96,6 +97,7 @@ class Fitter:
             max(float(camera.K.diagonal()[:2].max()) for camera in cameras),
             self._choose_cap(settled, protocol, len(scene), cameras, reserved_bytes),
             white_background,
+            len(cameras),
         )
         self.schedule = self._schedule(adds_sh=settled.densify or not trained)
         if clear_air and settled.densify:
@@ -212,12 +214,13 @@ class Fitter:
         reach = plan.extent * r.means_lr_decay**progress * late
         others = (r.rotation_lr, r.scale_lr, r.opacity_lr, r.colour_lr, r.sh_lr)
         # Adam's square-root rule: a batch of views has less noise, and takes a longer step.
-        scale = math.sqrt(ranks) / (1 - BETAS[0] ** step)
+        scale = math.sqrt(ranks) / (1 - _BETA1**step)
         per_gaussian = ranks / max(len(self), 1)  # gradients are summed over ranks, not averaged
         unit = _MCMC_EXTENT / plan.extent
         return {
             "rates": [scale * r.means_lr * reach, *(scale * late * rate for rate in others)],
-            "second_correction": 1 / (1 - BETAS[1] ** step),
+            "betas": (_BETA1, r.adam_beta2),
+            "second_correction": 1 / (1 - r.adam_beta2**step),
             "opacity_decay": r.opacity_decay * per_gaussian,
             "scale_decay": r.scale_decay * unit * per_gaussian / 3,
             "ratio_decay": _RATIO_WEIGHT * per_gaussian * r.use_scale_regularization,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from aa_gaussians.gaussians import Gaussians
 from aa_gaussians.method import Method, MethodName
 from aa_gaussians.protocol import OURS, Protocol
 from aa_gaussians.rendering.render import Image, average_down
-from aa_gaussians.training.corrections.exposure import Exposures
+from aa_gaussians.training.corrections.exposure import Exposing, Exposures
 from aa_gaussians.training.corrections.grids import Grids
 from aa_gaussians.training.corrections.poses import PoseRefinement, Poses
 from aa_gaussians.training.corrections.row_adam import RowAdam, rate_factor
@@ -48,7 +49,7 @@ PhotoLoss = Callable[[Image, Gaussians, Target, int, Colour], Tensor]
 _WHITE, _BLACK = (1.0, 1.0, 1.0), (0.0, 0.0, 0.0)
 _VIEWER_GREY = (0.149, 0.1647, 0.2157)
 """What splatfacto scores on after training on random backgrounds."""
-_SKY_WEIGHT, _SKY_EVERY = 0.2, 3  # drawing depth slows a step, so only some steps guide the sky
+_SKY_WEIGHT, _SKY_EVERY = 0.5, 8  # drawing depth slows a step, so only some steps guide the sky
 _BEYOND_THE_DOME = 1.2
 _THUMBNAIL_SIDE = 100
 _SMALLEST_START = 128  # pixels along the shorter side, when the resolution starts low
@@ -184,17 +185,15 @@ class TrainingLoop:
         if subpixels > 1:
             camera = camera.scaled(subpixels)
             corrections.append(Differentiated(partial(average_down, side=subpixels)))
-        if self.exposures:
-            exposing = self.exposures.correction(index, target, step)
-            corrections.append(exposing)
+        exposing = self.exposures.correction(index, target, step) if self.exposures else None
         if self._grids:
             grid = self._grids.adam.row(index)
             corrections.append(Differentiated(partial(self._grids.apply, grid)))
 
-        objective = Corrected(self._objective(target, index, background), corrections)
+        objective = Corrected(self._objective(target, index, background, exposing), corrections)
         loss = self.fitter.minimise(self._guided(objective, target, index), camera, background)
 
-        if self.exposures:
+        if self.exposures and exposing:
             self.exposures.keep(index, exposing)
         visits = self.total_steps * ranks.count / len(self._views)
         factor = rate_factor(step / self.total_steps, visits)
@@ -204,12 +203,16 @@ class TrainingLoop:
             self._grids.step(index, grid, factor)
         return loss, camera.width * camera.height
 
-    def _objective(self, target: Target, index: int, background: Colour) -> Objective:
+    def _objective(
+        self, target: Target, index: int, background: Colour, exposing: Exposing | None
+    ) -> Objective:
         if (loss := self._loss) is None:
-            return self.fitter.photometric(target.image, background, target.mask)
-        return InPython(
+            photometric = self.fitter.photometric(target.image, background, target.mask)
+            return replace(photometric, gains=exposing.gains) if exposing else photometric
+        own = InPython(
             lambda image, scene: loss(image, scene, target, index, background), self.fitter.method
         )
+        return Corrected(own, [exposing] if exposing else [])
 
     def _guided(self, objective: Objective, target: Target, index: int) -> Objective:
         """Draws the scene's depth to the measured one, and away from where the sky is."""

@@ -82,15 +82,16 @@ class Photometric:
     mask: Tensor | None
     ssim_weight: float
     l2_weight: float
+    gains: Callable[[Tensor], Tensor] | None = None  # the loss's, given the image
     needs_depth = False
     repeatable = True
 
     def __call__(self, image: Sequence[Tensor], parameters: Parameters, spare: Tensor) -> Verdict:
         rgb = image[0]
         d_rgb = spare.view(-1)[: rgb.numel()].view(rgb.shape)
-        loss = photometric_loss(
-            rgb, self.target, self.background, self.mask, self.ssim_weight, d_rgb, self.l2_weight
-        )
+        photo = self.target, self.background, self.mask
+        gains = self.gains(rgb) if self.gains else None
+        loss = photometric_loss(rgb, *photo, self.ssim_weight, d_rgb, self.l2_weight, gains)
         return Verdict(loss, [d_rgb], {})
 
 

@@ -69,6 +69,10 @@ class Parameters:
         self.values["means"][rows] += (axes * offsets[:, None]).sum(dim=2)
         self.restart_moments(rows)
 
+    def squared_gradients(self, name: str) -> Tensor:
+        """Adam's second moments of that field: the mean square of each value's recent gradients."""
+        return (self.moments[name] << 16).view(torch.float32)
+
     def restart_moments(self, rows: Tensor) -> None:
         for moments in self.moments.values():
             moments.index_fill_(0, rows, 0)

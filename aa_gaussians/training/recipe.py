@@ -14,7 +14,14 @@ from aa_gaussians.training.schedule import FULL_RUN
 _MOST_HASTE, _OPACITY_HASTE = 8, 0.48
 _MANY_CAMERAS, _LEAST_SH_PACE = 200, 0.22
 _ENOUGH_CAMERAS, _LEAST_MEANS_PACE = 90, 0.4
-_LIMITS = {"sh_degree": (0, 3), "ssim_lambda": (0, 1), "max_gaussians": (1, 2**31 - 1)}
+_LEAST_BETA2 = 0.99
+_LIMITS = {
+    "sh_degree": (0, 3),
+    "ssim_lambda": (0, 1),
+    "max_gaussians": (1, 2**31 - 1),
+    "prune_share": (0, 1),
+    "adam_beta2": (0, 0.99999),
+}
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,9 @@ class Recipe:
     """adaptive: make everything nearly transparent every 3,000 steps."""
     stop_split_at: int | None = option(15_000, 15_000, mcmc=25_000)
     """The step, out of 30,000, at which densification ends."""
+    prune_share: float | None = option(0.2, 0.0)
+    """adaptive: after densification, drop this share of the Gaussians, those that add least to the
+    images. At least 100,000 are kept."""
     opacity_decay: float | None = option(0.0, 0.0, mcmc=0.01)
     """The weight of the mean opacity in the loss."""
     scale_decay: float | None = option(0.0, 0.0, mcmc=0.01)
@@ -88,15 +98,15 @@ class Recipe:
     means_lr: float | None = option(1.6e-4, 1.6e-4, hastened=True)
     """The first learning rate of the means, in units of the scene's extent. Our default is lower
     with few photos."""
-    colour_lr: float | None = option(2.5e-3, 2.5e-3, hastened=True)
+    colour_lr: float | None = option(4e-3, 2.5e-3, hastened=True)
     """The learning rate of the constant SH term."""
     sh_lr: float | None = option(8e-4, 1.25e-4, hastened=True)
     """The learning rate of the other SH terms. Our default is lower with few photos."""
     opacity_lr: float | None = option(0.05, 0.05)
     """The learning rate of the opacities' logits."""
-    scale_lr: float | None = option(6e-3, 5e-3, hastened=True)
+    scale_lr: float | None = option(9e-3, 5e-3, hastened=True)
     """The learning rate of the scales' logarithms."""
-    rotation_lr: float | None = option(1.2e-3, 1e-3, hastened=True)
+    rotation_lr: float | None = option(2.5e-3, 1e-3, hastened=True)
     """The learning rate of the quaternions."""
     means_lr_decay: float | None = option(0.1, 0.01)
     """What the means' learning rate falls to, exponentially, over the whole run."""
@@ -104,6 +114,8 @@ class Recipe:
     """A Gaussian's mean moves in steps that grow with this power of its size."""
     final_lr_factor: float | None = option(0.01, 1.0)
     """What all learning rates fall to, in a straight line, over the second half of the run."""
+    adam_beta2: float | None = option(0.999, 0.999)
+    """How slowly Adam forgets the size of past gradients. Our default is lower in a short run."""
     sparse_adam: bool | None = option(True, False)
     """Leave the Gaussians that a step does not see as they are, which is faster."""
 
@@ -162,6 +174,9 @@ class Recipe:
                     value = default.mcmc
             values[each.name] = value
         settled = Settled(**values | {"strategy": strategy})
+        # Gradients shrink as the scene improves, and Adam must not be held back by early ones.
+        if self.adam_beta2 is None and haste > 1:
+            settled.adam_beta2 = max(1 - (1 - settled.adam_beta2) * haste**2, _LEAST_BETA2)
         # With few photos, colours that change freely with the view fit each and no other.
         if self.sh_lr is None and not papers:
             settled.sh_lr *= min(max((cameras / _MANY_CAMERAS) ** 2, _LEAST_SH_PACE), 1)

@@ -35,6 +35,7 @@ class Plan:
     focal: float  # the longest among the training views, in pixels
     cap: int  # the most Gaussians
     white_background: bool
+    cameras: int  # how many training views there are
 
     def at(self, full_run_step: int) -> int:
         """The step that is as far into this run as that one is into a full run."""

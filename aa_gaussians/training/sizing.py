@@ -16,7 +16,8 @@ BYTES_PER_GAUSSIAN = 2_500
 """Parameters and moments, their copy while densifying, the rasterizer's scratch, and some spare."""
 RECORD_BYTES_PER_PIXEL = 520
 """Where a GPU sorts each pixel, it writes the order down. This is a room's, with its spare room."""
-_PER_ROOT_PIXEL, _FEWEST, _MOST = 60, 1_000, 3_000_000
+_PER_ROOT_PIXEL, _FEWEST, _MOST = 64, 1_000, 3_000_000
+_LEAST_SHOWN = 0.25  # a thin object is nearly all outline, which needs more than its area tells
 
 
 def extent(cameras: Sequence[Camera], means: Tensor, protocol: Protocol) -> float:
@@ -27,14 +28,17 @@ def extent(cameras: Sequence[Camera], means: Tensor, protocol: Protocol) -> floa
     return 1.1 * (positions - positions.mean(0)).norm(dim=1).max().item() or 1.0
 
 
-def budget(cameras: Sequence[Camera], seeds: int, protocol: Protocol) -> int:
+def budget(cameras: Sequence[Camera], seeds: int, protocol: Protocol, shown: float = 1.0) -> int:
     """Ours follows the root of the training pixels, as more photos mostly show the same again.
 
-    The papers give MCMC the count of another method's run, for which this stands in.
+    `shown` is the share of the pixels that are neither masked nor transparent. The papers give MCMC
+    the count of another method's run, for which this stands in.
     """
     pixels = sum(camera.width * camera.height for camera in cameras)
     if protocol.recipe == "papers":
         return max(min(max(pixels // 200, min(pixels // 20, 100_000)), _MOST), 3 * seeds)
     # A small capture cannot pin down as many, but each pixel of one photo can have its own.
-    supported = max(pixels // 85, pixels // len(cameras), min(pixels // 10, 50_000), _FEWEST)
-    return min(int(_PER_ROOT_PIXEL * math.sqrt(pixels)), supported, _MOST)
+    supported = max(pixels // 85, pixels // len(cameras), min(pixels // 5, 50_000), _FEWEST)
+    return min(
+        int(_PER_ROOT_PIXEL * math.sqrt(pixels * max(shown, _LEAST_SHOWN))), supported, _MOST
+    )

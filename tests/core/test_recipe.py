@@ -12,7 +12,8 @@ from aa_gaussians import Camera, Fitter, Recipe, formats, render
 from aa_gaussians.captures.reading import read_capture
 from aa_gaussians.evaluation.levels import Scorer
 from aa_gaussians.evaluation.scores import psnr
-from aa_gaussians.protocol import PUBLISHED
+from aa_gaussians.protocol import OURS, PUBLISHED
+from aa_gaussians.training import sizing
 from aa_gaussians.training.corrections.exposure import GAINS, VIGNETTING
 from aa_gaussians.training.corrections.exposure_guess import ExposureGuess
 from aa_gaussians.training.initialise import initial_gaussians
@@ -76,6 +77,13 @@ def test_the_budget_does_not_follow_the_seed_count(outdoors, tmp_path):
     )
     assert few.fitter.plan.cap == many.fitter.plan.cap
     assert len(many.fitter) < 0.9 * many.fitter.plan.cap  # which leaves room to divide
+
+
+def test_the_budget_counts_only_the_pixels_that_show_something(outdoors):
+    cameras = [view.camera.scaled(10) for view in read_capture(outdoors).train_views * 9]
+    whole, half, thin = (sizing.budget(cameras, 0, OURS, shown) for shown in (1, 0.49, 0.01))
+    assert half == pytest.approx(0.7 * whole, abs=1) and thin == pytest.approx(whole / 2, abs=1)
+    assert sizing.budget(cameras, 0, PUBLISHED, 0.1) == sizing.budget(cameras, 0, PUBLISHED)
 
 
 def near_share_of_sky(loop):

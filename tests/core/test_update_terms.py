@@ -45,3 +45,26 @@ def test_a_means_step_follows_its_size(device, stored):
     pace = (1.5 * (scene.scales.cpu().amax(1).log() + 1)).clamp(-2, 2.5).exp()
     assert pace.min() < 0.14 and pace.max() > 12 and plain.abs().max() > 0.005
     torch.testing.assert_close(paced, plain * pace[:, None], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (70, 45), (66, 131)])
+def test_the_loss_applies_a_photos_exposure(device, size):
+    generator = torch.Generator().manual_seed(0)
+    image = torch.rand(*size, 3, generator=generator)
+    target = torch.randint(256, (*size, 3), generator=generator).byte()
+    mask = torch.rand(size, generator=generator) > 0.3
+    rows = 0.7 + torch.rand(size[0], 1, 1, generator=generator)
+    columns = 0.7 + torch.rand(size[1], 3, generator=generator)
+    shown = (image * rows * columns).clamp(max=1).requires_grad_()
+    expected = reference_loss(shown, target, mask=mask, l2_weight=6)
+    expected.backward()
+    wanted = shown.grad * rows * columns  # clipped pixels have a gradient too
+
+    gains = torch.cat([rows.flatten(), columns.flatten()]).to(device)
+    image, target, mask = (t.to(device) for t in (image, target, mask))
+    gradient = torch.full_like(image, math.nan)
+    loss = photometric_loss(image, target, mask=mask, gradient=gradient, l2_weight=6, gains=gains)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
+    assert (gradient.cpu() - wanted).norm() <= 1e-3 * wanted.norm()
+    with pytest.raises(ValueError, match="gains"):
+        photometric_loss(image, target, gains=gains[1:])

@@ -125,11 +125,21 @@ class Patch {
       const size_t pixel = size_t(y) * loss_.width + begin;
       float *image = s_.x.at(row, begin - origin), *target = s_.y.at(row, begin - origin);
       std::copy_n(loss_.image + 3 * pixel, 3 * count, image);
+      if (loss_.gains) apply_gains<true>(begin, y, count, image);
       load_target(pixel, count, target);
       if (loss_.mask) apply_mask(pixel, count, image), apply_mask(pixel, count, target);
       differs = differs || std::memcmp(image, target, 3 * count * sizeof(float)) != 0;
     }
     return differs;
+  }
+
+  template <bool kClip>
+  void apply_gains(int x, int y, int count, float* __restrict values) const {
+    const float of_row = loss_.gains[y], *__restrict across = loss_.gains + loss_.height + 3 * x;
+    for (int i = 0; i < 3 * count; ++i) {
+      const float value = values[i] * (of_row * across[i]);
+      values[i] = kClip ? clipped(value) : value;
+    }
   }
 
   void apply_mask(size_t pixel, int count, float* __restrict values) const {
@@ -201,6 +211,7 @@ class Patch {
         }
         if (!loss_.gradient) continue;
         std::memcpy(gradient(row), result, 3 * width_ * sizeof(float));
+        if (loss_.gains) apply_gains<false>(left_, top_ + row, width_, gradient(row));
         if (loss_.mask) apply_mask(size_t(top_ + row) * loss_.width + left_, width_, gradient(row));
       }
       sums[0] += lane_sum(sum);

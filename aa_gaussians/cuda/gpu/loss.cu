@@ -42,11 +42,16 @@ AAG_FN void blur(Read read, Write write) {
 
 AAG_FN bool kept(const Loss& loss, size_t pixel) { return !loss.mask || loss.mask[pixel]; }
 
+AAG_FN float gain_at(const Loss& loss, int x, int y, int channel) {
+  return loss.gains ? loss.gains[y] * loss.gains[loss.height + 3 * x + channel] : 1.f;
+}
+
 // The image's value and the target's.
 AAG_FN float2 pair_at(const Loss& loss, int x, int y, int channel) {
   const size_t pixel = size_t(y) * loss.width + x;
   if (x < 0 || x >= loss.width || y < 0 || y >= loss.height || !kept(loss, pixel)) return {0, 0};
-  const float value = loss.image[3 * pixel + channel];
+  float value = loss.image[3 * pixel + channel];
+  if (loss.gains) value = clipped(value * gain_at(loss, x, y, channel));
   if (loss.floats) return {value, loss.floats[3 * pixel + channel]};
   const uint8_t* bytes = loss.bytes + loss.channels * pixel;
   if (loss.channels == 3) return {value, from_byte(bytes[channel])};
@@ -89,8 +94,9 @@ __global__ void __launch_bounds__(kThreads)
     const float2 pair = pair_at(loss, x, y, channel);
     totals[0] += pointwise_loss(pair.x, pair.y, weights);
     if (!loss.gradient) return;
+    const float slope = loss_gradient(pair.x, pair.y, slopes, weights);
     loss.gradient[3 * pixel + channel] =
-        kept(loss, pixel) ? loss_gradient(pair.x, pair.y, slopes, weights) : 0;
+        kept(loss, pixel) ? slope * gain_at(loss, x, y, channel) : 0;
   };
   // Plain backgrounds match exactly, and have neither loss nor gradient.
   if (!__syncthreads_or(differs)) {

@@ -60,6 +60,8 @@ AAG_FN Real loss_gradient(Real x, Real y, const Real* slopes, const LossWeights&
          (slopes[0] + 2.f * x * slopes[1] + y * slopes[2]) * weights.ssim;
 }
 
+AAG_FN float clipped(float value) { return value > 1.f ? 1.f : value; }
+
 AAG_FN float from_byte(int value) { return value / 255.f; }
 
 AAG_FN float composited(int value, int alpha, float background) {

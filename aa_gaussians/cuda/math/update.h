@@ -66,8 +66,8 @@ AAG_FN void adam(Real& value, Bits& moments, Real gradient, Real rate, const Upd
                  Bits index) {
   const Bits high = 0xffff0000;
   gradient = select(abs(gradient) < 1e18f, gradient, 0.f);
-  const Real first = as_real(moments & high) * kBeta1 + gradient * (1 - kBeta1);
-  const Real second = as_real(moments << 16) * kBeta2 + gradient * gradient * (1 - kBeta2);
+  const Real first = as_real(moments & high) * u.beta1 + gradient * (1 - u.beta1);
+  const Real second = as_real(moments << 16) * u.beta2 + gradient * gradient * (1 - u.beta2);
   value -= rate * first * rough_reciprocal(sqrt(second * u.second_correction) + kEpsilon);
   const Bits dither = (index * Bits(0x9e3779b1) + Bits(u.seed)) >> 16;
   moments = ((as_bits(first) + Bits(0x8000)) & high) | ((as_bits(second) + dither) >> 16);

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from aa_gaussians.captures.capture import Capture
 from aa_gaussians.captures.image_cache import Target
@@ -18,6 +19,7 @@ from aa_gaussians.training.distributed import Ranks
 GAINS, VIGNETTING, METER = slice(0, 3), 3, slice(4, 7)
 
 _SAMPLES = 2000  # pixels that a row is fitted to
+_SIZES_KEPT = 256  # undistortion can give each photo a size of its own
 _TYPICAL_ERROR = 0.03  # larger errors count for less: they are the scene's, not the exposure's
 _CLIPPED = 250  # a byte from which on a photo no longer tells how bright the scene was
 _WARM_UP = (0.01, 0.05)  # of the run. Until then, the scene is a haze that fits no exposure.
@@ -79,66 +81,96 @@ class Exposing:
         self._row, self._target, self.pace = row, target, pace
         self.found = row  # the change of the gains and of the vignetting, and the new meter
 
-    def forward(self, rgb: Tensor) -> Tensor:
+    def gains(self, rgb: Tensor) -> Tensor:
+        """Those of the rows and the columns, for `photometric_loss` to apply as it reads."""
         row = self._row
         if self.pace:
-            self.found = torch.cat([self.pace * self._change(rgb), meter(rgb)])
+            grid = _grid(*rgb.shape[:2], rgb.device)
+            drawn = rgb.take(grid.values)
+            self.found = torch.cat([self.pace * self._change(drawn, grid), _meter(drawn, grid)])
             row = torch.cat([row[GAINS] + _GAIN_PACE * self.found[GAINS], row[VIGNETTING:]])
-        self._gains = _gains(row, *rgb.shape[:2])
-        return (rgb * self._gains).clamp_(max=1)
+        return _gains(row, *rgb.shape[:2])
+
+    def forward(self, rgb: Tensor) -> Tensor:
+        self._by_pixel = _by_pixel(self.gains(rgb), len(rgb))
+        return (rgb * self._by_pixel).clamp_(max=1)
 
     def backward(self, d_shown: Tensor) -> Tensor:
-        # The gradient passes the clipping, so that what is too bright can still come back.
-        return d_shown.mul_(self._gains)
+        return d_shown.mul_(self._by_pixel)
 
-    def _change(self, rgb: Tensor) -> Tensor:
-        """A Gauss-Newton step on a grid of pixels. The four terms are nearly independent."""
-        row, grid = self._row, _grid(rgb)
-        down, across = _squared_offsets(*rgb.shape[:2], rgb.device)
-        offsets = (down[grid[0], None] + across[grid[1]]).view(1, -1)
-        photo, drawn = (
-            image[grid].permute(2, 0, 1).reshape(3, -1) for image in (self._target.image, rgb)
-        )
-        shown = drawn * (row[GAINS, None] + row[VIGNETTING] * offsets).exp()
+    def _change(self, drawn: Tensor, grid: _Grid) -> Tensor:
+        """A Gauss-Newton step on the grid's pixels. The four terms are nearly independent."""
+        row, photo = self._row, self._target.image.take(grid.values).float()
+        shown = torch.addcmul(row[GAINS, None], row[VIGNETTING], grid.powers[1]).exp_().mul_(drawn)
         errors = photo / 255 - shown
-        weights = shown * ((photo < _CLIPPED) | (errors > 0)) / (errors.abs() + _TYPICAL_ERROR)
+        # A clipped pixel counts only if it is drawn too dark.
+        weights = torch.maximum((_CLIPPED - photo).clamp_(0, 1), errors.sign()).mul_(shown)
+        weights /= errors.abs().add_(_TYPICAL_ERROR)
         if self._target.mask is not None:
-            weights *= self._target.mask[grid].reshape(1, -1)
-        pulls, stiffness = weights * errors, weights * shown
-        pull = torch.cat([pulls.sum(1), (pulls * offsets).sum()[None]])
-        stiff = torch.cat([stiffness.sum(1), (stiffness * offsets.square()).sum()[None]])
+            weights *= self._target.mask.take(grid.values[0] // 3)
+        pulls, stiffness = (weights * errors) @ grid.powers.T, (weights * shown) @ grid.powers.T
+        pull = torch.cat([pulls[:, 0], pulls[:, 1].sum(0, keepdim=True)])
+        stiff = torch.cat([stiffness[:, 0], stiffness[:, 2].sum(0, keepdim=True)])
         change = pull / (stiff + 1e-2 * shown.shape[1])
-        change[GAINS] -= _SHRINK * row[GAINS]
-        return change.nan_to_num(0, 0, 0).clamp(-_LONGEST_STEP, _LONGEST_STEP)
+        change[GAINS].sub_(row[GAINS], alpha=_SHRINK)
+        return change.nan_to_num_(0, 0, 0).clamp_(-_LONGEST_STEP, _LONGEST_STEP)
 
 
 def exposed(rgb: Tensor, row: Tensor) -> Tensor:
     """The image [H, W, 3] as a camera with that row would record it."""
-    return rgb * _gains(row.to(rgb), *rgb.shape[:2])
+    return rgb * _by_pixel(_gains(row.to(rgb), *rgb.shape[:2]), len(rgb))
 
 
 def meter(rgb: Tensor) -> Tensor:
     """[3]: logarithms of what cameras set their exposure by: the middle, median and highlights."""
-    grey = rgb[_grid(rgb)].mean(dim=2).nan_to_num(0.5).clamp(0.01, 2)
-    (height, width), ranked = grey.shape, grey.flatten().sort().values
-    middle = grey[height // 4 : height - height // 4, width // 4 : width - width // 4]
-    levels = middle.square().mean().sqrt(), ranked[len(ranked) // 2], ranked[len(ranked) * 19 // 20]
-    return torch.stack(levels).log()
+    grid = _grid(*rgb.shape[:2], rgb.device)
+    return _meter(rgb.take(grid.values), grid)
 
 
-def _grid(image: Tensor) -> tuple[slice, slice]:
-    height, width = image.shape[:2]
+def _meter(drawn: Tensor, grid: _Grid) -> Tensor:
+    grey, count = drawn.mean(dim=0).nan_to_num_(0.5).clamp_(0.01, 2), drawn.shape[1]
+    ranked = (grey.kthvalue(rank + 1).values for rank in (count // 2, count * 19 // 20))
+    return torch.stack([grey.square().dot(grid.middle).sqrt_(), *ranked]).log_()
+
+
+class _Grid(NamedTuple):
+    """S pixels, spread evenly over an image [H, W, 3]."""
+
+    values: Tensor  # [3, S]: where their channels are in the flattened image
+    powers: Tensor  # [3, S]: the powers 0, 1 and 2 of their squared offsets
+    middle: Tensor  # [S]: weights that average the middle half of the width and the height
+
+
+@lru_cache(maxsize=_SIZES_KEPT)
+def _grid(height: int, width: int, device: torch.device) -> _Grid:
     stride = min(max(round(math.sqrt(height * width / _SAMPLES)), 1), height, width)
-    return slice(stride // 2, None, stride), slice(stride // 2, None, stride)
+    rows, columns = (torch.arange(stride // 2, n, stride, device=device) for n in (height, width))
+    down, across = _squared_offsets(height, width, device)
+    offsets = (down[rows, None] + across[columns]).flatten()
+    middle = offsets.new_zeros(len(rows), len(columns))
+    middle[tuple(slice(n // 4, n - n // 4) for n in middle.shape)] = 1
+    three = torch.arange(3, device=device)[:, None]
+    pixels = (rows[:, None] * width + columns).flatten()
+    return _Grid(3 * pixels + three, offsets**three, middle.flatten() / middle.sum())
 
 
 def _gains(row: Tensor, height: int, width: int) -> Tensor:
-    down, across = _squared_offsets(height, width, row.device)
-    line = torch.addcmul(row[GAINS], row[VIGNETTING], across[:, None]).exp()
-    return (row[VIGNETTING] * down).exp().outer(line.view(-1)).view(height, width, 3)
+    """[H + 3 W]: of the image's rows, and then of its columns' channels."""
+    return (row[: VIGNETTING + 1] @ _exponents(height, width, row.device)).exp_()
 
 
-@lru_cache(maxsize=16)
+def _by_pixel(gains: Tensor, height: int) -> Tensor:
+    return gains[:height].outer(gains[height:]).view(height, -1, 3)
+
+
+@lru_cache(maxsize=_SIZES_KEPT)
+def _exponents(height: int, width: int, device: torch.device) -> Tensor:
+    """[4, H + 3 W]: what the three gains and the vignetting add to each of `_gains`' logarithms."""
+    down, across = _squared_offsets(height, width, device)
+    channels = pad(torch.eye(3, device=device).repeat(1, width), (height, 0))
+    return torch.vstack([channels, torch.cat([down, across.repeat_interleave(3)])])
+
+
 def _squared_offsets(height: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Of the rows and columns from the middle, in half diagonals, less their means."""
     down, across = (

@@ -20,14 +20,14 @@ from aa_gaussians.protocol import Protocol
 from aa_gaussians.training import sizing
 from aa_gaussians.training.initialise import camera_to_world, initial_gaussians
 from aa_gaussians.training.loop_options import LoopOptions
-from aa_gaussians.training.outset.glimpses import Glimpse
+from aa_gaussians.training.outset.glimpses import Glimpse, evenly
 from aa_gaussians.training.outset.sky import SkyFinder
 from aa_gaussians.training.outset.surfaces import Depths, Surfaces
 from aa_gaussians.training.recipe import Recipe
 from aa_gaussians.training.state import scene_from_state
 from aa_gaussians.upright import up_direction
 
-_MOST_LANDMARKS = 20_000
+_MOST_LANDMARKS, _SAMPLED_VIEWS = 20_000, 24
 _BLENDER_HALF_SIDE = 1.3
 _SEEDED, _LEAST_FOUND = 0.6, 0.15
 """Shares of the budget: all seeds, and at least those from depth. The rest is room to divide."""
@@ -107,8 +107,9 @@ class Starter:
             self._points,
             self._colours,
         )
-        budget = sizing.budget(cameras, 0 if points is None else len(points), self._protocol)
         measured, ours = self._measured(), self._protocol.recipe == "ours"
+        shown = self._share_shown() if ours else 1.0
+        budget = sizing.budget(cameras, 0 if points is None else len(points), self._protocol, shown)
         if recipe.densify and options.find_sky and self._sky.is_outdoors():
             self.sky_masks = self._sky.masks()
         if recipe.densify and not options.random_init and (options.stereo_seeds or measured):
@@ -130,6 +131,10 @@ class Starter:
         origin: Any = "random" if points is None else "points"
         outset = Outset(origin, _sample(scene.means), budget, has_depth=bool(measured))
         return self._under_the_sky(scene, outset) if self.sky_masks else (scene, outset)
+
+    def _share_shown(self) -> float:
+        views = evenly(len(self._cameras), _SAMPLED_VIEWS)
+        return float(np.mean([self._surfaces.glimpses(view).valid.mean() for view in views]))
 
     def _measured(self) -> Depths:
         """Some of the capture's depth maps, if it has any and they fit its poses."""

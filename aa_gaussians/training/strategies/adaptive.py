@@ -9,6 +9,7 @@ from torch import Tensor
 
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.schedule import Event, Moment, Plan
+from aa_gaussians.training.strategies import pruning
 from aa_gaussians.training.strategies.base import MIN_OPACITY, Strategy
 
 _RESET_OPACITY = 0.01
@@ -34,6 +35,7 @@ class Adaptive(Strategy):
             early = [plan.at(_RESET_ON_WHITE)] if plan.white_background else []
             resets = {step for step in [*early, *range(every, end, every)] if step < end}
             events.append(Event(reset_opacity, resets))
+        events += pruning.schedule(plan)
         if plan.protocol.recipe == "ours":
             events.append(Event(_drop_faint, {plan.at(_LAST_SWEEP)}))
         return events
