@@ -14,7 +14,7 @@ from aa_gaussians.training.schedule import FULL_RUN
 _MOST_HASTE, _OPACITY_HASTE = 8, 0.48
 _MANY_CAMERAS, _LEAST_SH_PACE = 200, 0.22
 _ENOUGH_CAMERAS, _LEAST_MEANS_PACE = 90, 0.4
-_LEAST_BETA2 = 0.99
+_LEAST_BETA2, _MOST_SCALE_LR = 0.99, 0.072
 _LIMITS = {
     "sh_degree": (0, 3),
     "ssim_lambda": (0, 1),
@@ -90,7 +90,7 @@ class Recipe:
     """The step, out of 30,000, at which densification ends."""
     prune_share: float | None = option(0.2, 0.0)
     """adaptive: after densification, drop this share of the Gaussians, those that add least to the
-    images. At least 100,000 are kept."""
+    images. With under 50 photos, at least 120,000 are kept."""
     opacity_decay: float | None = option(0.0, 0.0, mcmc=0.01)
     """The weight of the mean opacity in the loss."""
     scale_decay: float | None = option(0.0, 0.0, mcmc=0.01)
@@ -105,7 +105,7 @@ class Recipe:
     opacity_lr: float | None = option(0.05, 0.05)
     """The learning rate of the opacities' logits."""
     scale_lr: float | None = option(9e-3, 5e-3, hastened=True)
-    """The learning rate of the scales' logarithms."""
+    """The learning rate of the scales' logarithms. Our default is higher with few photos."""
     rotation_lr: float | None = option(2.5e-3, 1e-3, hastened=True)
     """The learning rate of the quaternions."""
     means_lr_decay: float | None = option(0.1, 0.01)
@@ -181,8 +181,13 @@ class Recipe:
         if self.sh_lr is None and not papers:
             settled.sh_lr *= min(max((cameras / _MANY_CAMERAS) ** 2, _LEAST_SH_PACE), 1)
         # And Gaussians that roam from their seeds find places that suit only those photos.
-        if self.means_lr is None and not (papers or random_start):
-            settled.means_lr *= min(max(cameras / _ENOUGH_CAMERAS, _LEAST_MEANS_PACE), 1)
+        # They grow faster instead, to cover what lies between the seeds.
+        if not (papers or random_start):
+            pace = min(max(cameras / _ENOUGH_CAMERAS, _LEAST_MEANS_PACE), 1)
+            if self.means_lr is None:
+                settled.means_lr *= pace
+            if self.scale_lr is None:
+                settled.scale_lr = min(settled.scale_lr / pace, _MOST_SCALE_LR)
         # Division fades Gaussians, and in a very short run they must recover sooner. Faint ones
         # are slow to draw, and other viewers round them away. Random points would set as
         # floaters, though.

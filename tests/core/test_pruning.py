@@ -38,13 +38,13 @@ def pruned(device, **options):
 
 
 def test_those_that_add_least_are_dropped(device, monkeypatch):
-    monkeypatch.setattr(pruning, "_FEWEST_KEPT", 0)
+    monkeypatch.setattr(pruning, "_FEW_CAMERAS", 2)
     count, scene, likeness = pruned(device)
     assert len(scene) == count - count // 5 and likeness > 40
     assert (scene.opacities < 0.021).sum() < 10
 
 
-def test_a_small_scene_is_kept_whole():
+def test_a_small_scene_of_few_photos_is_kept_whole():
     count, scene, _ = pruned("cpu")
     assert len(scene) == count
 

@@ -13,7 +13,8 @@ from aa_gaussians.gaussians import SH_C0
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.schedule import Event, Moment, Plan
 
-_FEWEST_KEPT = 100_000  # a smaller scene is quick already, and each of its Gaussians counts
+_FEW_CAMERAS, _FEWEST_KEPT = 50, 120_000
+"""What adds little to a few photos may show between them, so a small scene of those stays whole."""
 _SETTLING, _LATEST = 1_500, 22_500  # steps of a full run
 _CONTRAST = 0.15
 """On a plain wall any one Gaussian can go and nothing changes, but they cannot all go. So each
@@ -33,8 +34,9 @@ def schedule(plan: Plan) -> list[Event]:
 
 
 def _prune(parameters: Parameters, moment: Moment) -> Parameters:
-    count = len(parameters)
-    dropped = min(int(moment.plan.recipe.prune_share * count), count - _FEWEST_KEPT)
+    count, plan = len(parameters), moment.plan
+    fewest = _FEWEST_KEPT if plan.cameras < _FEW_CAMERAS else 1
+    dropped = min(int(plan.recipe.prune_share * count), count - fewest)
     if dropped <= 0:
         return parameters
     order = (_worth(parameters) / _cost(parameters)).argsort(stable=True)
