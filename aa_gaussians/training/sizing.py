@@ -16,6 +16,7 @@ BYTES_PER_GAUSSIAN = 2_500
 """Parameters and moments, their copy while densifying, the rasterizer's scratch, and some spare."""
 RECORD_BYTES_PER_PIXEL = 520
 """Where a GPU sorts each pixel, it writes the order down. This is a room's, with its spare room."""
+FEW_CAMERAS = 50
 _PER_ROOT_PIXEL, _FEWEST, _MOST = 64, 1_000, 3_000_000
 _LEAST_SHOWN = 0.25  # a thin object is nearly all outline, which needs more than its area tells
 
@@ -28,17 +29,23 @@ def extent(cameras: Sequence[Camera], means: Tensor, protocol: Protocol) -> floa
     return 1.1 * (positions - positions.mean(0)).norm(dim=1).max().item() or 1.0
 
 
-def budget(cameras: Sequence[Camera], seeds: int, protocol: Protocol, shown: float = 1.0) -> int:
+def budget(
+    cameras: Sequence[Camera], seeds: int, protocol: Protocol, shown: float = 1.0, sky: float = 0.0
+) -> int:
     """Ours follows the root of the training pixels, as more photos mostly show the same again.
 
-    `shown` is the share of the pixels that are neither masked nor transparent. The papers give MCMC
-    the count of another method's run, for which this stands in.
+    `shown` is the share of the pixels that are neither masked nor transparent, and `sky` the share
+    that needs next to no Gaussians. The papers give MCMC the count of another method's run, for
+    which this stands in.
     """
     pixels = sum(camera.width * camera.height for camera in cameras)
     if protocol.recipe == "papers":
         return max(min(max(pixels // 200, min(pixels // 20, 100_000)), _MOST), 3 * seeds)
-    # A small capture cannot pin down as many, but each pixel of one photo can have its own.
-    supported = max(pixels // 85, pixels // len(cameras), min(pixels // 5, 50_000), _FEWEST)
+    pixels = int(pixels * (1 - sky))
+    # A small capture cannot pin down as many. Few photos overlap less, though, so each pixel of one
+    # can have its own.
+    one_photo = int(pixels // len(cameras) * min(FEW_CAMERAS / len(cameras), 1))
+    supported = max(pixels // 85, one_photo, min(pixels // 5, 50_000), _FEWEST)
     return min(
         int(_PER_ROOT_PIXEL * math.sqrt(pixels * max(shown, _LEAST_SHOWN))), supported, _MOST
     )

@@ -38,7 +38,7 @@ def pruned(device, **options):
 
 
 def test_those_that_add_least_are_dropped(device, monkeypatch):
-    monkeypatch.setattr(pruning, "_FEW_CAMERAS", 2)
+    monkeypatch.setattr(pruning, "FEW_CAMERAS", 2)
     count, scene, likeness = pruned(device)
     assert len(scene) == count - count // 5 and likeness > 40
     assert (scene.opacities < 0.021).sum() < 10

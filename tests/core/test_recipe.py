@@ -86,6 +86,15 @@ def test_the_budget_counts_only_the_pixels_that_show_something(outdoors):
     assert sizing.budget(cameras, 0, PUBLISHED, 0.1) == sizing.budget(cameras, 0, PUBLISHED)
 
 
+def test_the_sky_takes_nothing_from_the_budget(outdoors):
+    capture = read_capture(outdoors)
+    found, ignored = (
+        TrainingLoop(capture, "mip", 10, options=LoopOptions(find_sky=find)).fitter.budget
+        for find in (True, False)
+    )
+    assert 0.5 * ignored < found < 0.95 * ignored
+
+
 def near_share_of_sky(loop):
     scene = loop.fitter.scene()
     near = scene[scene.means.norm(dim=1) < 10 * yard.HALF]

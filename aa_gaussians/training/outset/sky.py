@@ -54,6 +54,12 @@ class SkyFinder:
         masks = {v: self._sky_and_walls(v)[0].copy() for v in evenly(self.view_count, _MOST_VIEWS)}
         return {view: mask for view, mask in masks.items() if mask.any()}
 
+    def share(self, masks: dict[int, np.ndarray]) -> float:
+        """How much of the photos is sky, given their `masks`."""
+        return float(sum(mask.mean() for mask in masks.values())) / min(
+            self.view_count, _MOST_VIEWS
+        )
+
     def _sky_and_walls(self, view: int) -> np.ndarray:
         """[2, H, W]: the pale, smooth regions at a photo's highest edge that are sky; the rest."""
         glimpse = self.glimpses(view)

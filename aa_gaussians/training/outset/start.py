@@ -108,10 +108,11 @@ class Starter:
             self._colours,
         )
         measured, ours = self._measured(), self._protocol.recipe == "ours"
-        shown = self._share_shown() if ours else 1.0
-        budget = sizing.budget(cameras, 0 if points is None else len(points), self._protocol, shown)
         if recipe.densify and options.find_sky and self._sky.is_outdoors():
             self.sky_masks = self._sky.masks()
+        shown, sky = self._share_shown() if ours else 1.0, self._sky.share(self.sky_masks)
+        own = 0 if points is None else len(points)
+        budget = sizing.budget(cameras, own, self._protocol, shown, sky)
         if recipe.densify and not options.random_init and (options.stereo_seeds or measured):
             depths = measured or self._surfaces.by_stereo(self.sky_masks)
             cap = recipe.max_gaussians or budget

@@ -12,8 +12,9 @@ from torch import Tensor
 from aa_gaussians.gaussians import SH_C0
 from aa_gaussians.training.parameters import Parameters
 from aa_gaussians.training.schedule import Event, Moment, Plan
+from aa_gaussians.training.sizing import FEW_CAMERAS
 
-_FEW_CAMERAS, _FEWEST_KEPT = 50, 120_000
+_FEWEST_KEPT = 120_000
 """What adds little to a few photos may show between them, so a small scene of those stays whole."""
 _SETTLING, _LATEST = 1_500, 22_500  # steps of a full run
 _CONTRAST = 0.15
@@ -35,7 +36,7 @@ def schedule(plan: Plan) -> list[Event]:
 
 def _prune(parameters: Parameters, moment: Moment) -> Parameters:
     count, plan = len(parameters), moment.plan
-    fewest = _FEWEST_KEPT if plan.cameras < _FEW_CAMERAS else 1
+    fewest = _FEWEST_KEPT if plan.cameras < FEW_CAMERAS else 1
     dropped = min(int(plan.recipe.prune_share * count), count - fewest)
     if dropped <= 0:
         return parameters
