@@ -55,7 +55,7 @@ def stereo_depth(glimpse: Glimpse, others: list[Glimpse], near: float, far: floa
     to_ray = glimpse.viewmat[:3, :3].T @ np.linalg.inv(_from_indices(glimpse.K))
     matrices = [_from_indices(other.K) @ other.viewmat[:3] for other in others]
     turns = [matrix[:, :3] @ to_ray for matrix in matrices]
-    shifts = [matrix @ np.append(glimpse.position, 1) for matrix in matrices]
+    shifts = [matrix @ np.append(glimpse.position, np.float64(1)) for matrix in matrices]
     baseline = np.median([np.linalg.norm(other.position - glimpse.position) for other in others])
     pixels = glimpse.K[0, 0] * baseline * (1 / near - 1 / far)
     most = _PLANES_PER_PARTNER * max(len(others), 4)
