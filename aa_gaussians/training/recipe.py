@@ -135,6 +135,7 @@ class Recipe:
             scale_lr=0.05,
             rotation_lr=5e-3,
             final_lr_factor=0.02,
+            adam_beta2=0.999,
         )
 
     def validate(self) -> None:

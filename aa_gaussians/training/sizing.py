@@ -45,7 +45,7 @@ def budget(
     # A small capture cannot pin down as many. Few photos overlap less, though, so each pixel of one
     # can have its own.
     one_photo = int(pixels // len(cameras) * min(FEW_CAMERAS / len(cameras), 1))
-    supported = max(pixels // 85, one_photo, min(pixels // 5, 50_000), _FEWEST)
+    supported = max(pixels // 85, one_photo, min(pixels // 10, 50_000), _FEWEST)
     return min(
         int(_PER_ROOT_PIXEL * math.sqrt(pixels * max(shown, _LEAST_SHOWN))), supported, _MOST
     )
