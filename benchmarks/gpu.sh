@@ -73,7 +73,8 @@ part() {
 
 parts=(python3 "$root/benchmarks/gpu_parts.py" --device "$device" "${small[@]}")
 speed=(python3 "$root/benchmarks/speed.py" "${scenes[@]}" --device "$device" "${small[@]}")
-build=(python3 -m pip install --verbose --no-build-isolation --no-deps --target "$work/package" "$root")
+build=(python3 -m pip install --verbose --no-build-isolation --no-deps --ignore-requires-python
+  --target "$work/package" "$root")
 tests=(python3 -m pytest -q -p no:cacheprovider --continue-on-collection-errors)
 if [[ $device == cuda ]]; then
   export AA_GAUSSIANS_CUDA=1 NVCC_APPEND_FLAGS=-lineinfo

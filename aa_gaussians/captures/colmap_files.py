@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,6 @@ _CAMERA = struct.Struct("<IiQQ")  # id, model, width, height
 _IMAGE = struct.Struct("<I7dI")  # id, quaternion, translation, camera
 _OBSERVATION_BYTES, _TRACK_BYTES = 24, 8
 _POINT = np.dtype([("id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")])
-
-T = TypeVar("T")
 
 
 class ColmapCamera(NamedTuple):
@@ -88,7 +86,7 @@ class ModelFiles:
             "points3D", lambda lines: any(lines), lambda data: _COUNT.unpack_from(data)[0] > 0
         )
 
-    def _read(
+    def _read[T](
         self, part: str, text: Callable[[Iterator[str]], T], binary: Callable[[mmap.mmap], T]
     ) -> T:
         path = self.path(part)

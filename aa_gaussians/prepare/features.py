@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pycolmap
@@ -23,8 +22,6 @@ _PEAK_THRESHOLD = 0.004
 """Lower than COLMAP's, so that plain walls and floors get features too."""
 _GOOD_MATCH, _SAMPLED_MATCHES = 30, 100
 _PHOTOS_FOR_A_FULL_LENS = 40
-
-T = TypeVar("T")
 
 
 class Features:
@@ -118,5 +115,5 @@ def _reader(fisheye: bool, photos: int, size: tuple[int, int]) -> pycolmap.Image
     return pycolmap.ImageReaderOptions(camera_model=model)
 
 
-def _batches(things: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+def _batches[T](things: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (things[start : start + size] for start in range(0, len(things), size))

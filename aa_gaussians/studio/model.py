@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import torch
 from nerfstudio.cameras.camera_optimizers import CameraOptimizerConfig
@@ -20,10 +20,8 @@ from aa_gaussians.training.loop_options import LoopOptions
 from aa_gaussians.training.recipe import Recipe, chosen_later
 from aa_gaussians.training.strategies import Strategy
 
-_Config = TypeVar("_Config")
 
-
-def _showing_defaults(config: type[_Config]) -> type[_Config]:
+def _showing_defaults[Config](config: type[Config]) -> type[Config]:
     """Makes `--help` say what each None will become."""
     types = get_type_hints(config)
     for each in fields(config):  # type: ignore[arg-type]
