@@ -208,7 +208,9 @@ def main(args: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     finally:
-        if args is None:  # the process ends here, and need not take torch's modules apart first
+        # The process ends here, and need not take torch's modules apart first. But triton would
+        # report each of its objects as leaked.
+        if args is None and "triton" not in sys.modules:
             gc.freeze()
 
 

@@ -32,7 +32,7 @@ def stray_cameras(sights: Sights, points: np.ndarray | None, distance: float) ->
     if main.all() or main.sum() < 3:
         return strays
     usual = 0.0 if points is None else _cells_seen(sights.only(main), points)
-    for group in np.flatnonzero(sizes < min(_SMALL_GROUP * len(groups), sizes.max())):
+    for group in np.flatnonzero(sizes < min(_SMALL_GROUP * len(groups), int(sizes.max()))):
         members = groups == group
         if points is not None and usual:
             strays[members] = _cells_seen(sights.only(members), points) < _FEW_CELLS * usual

@@ -207,7 +207,8 @@ def _in_system(scene: Gaussians, number: int) -> Gaussians:
     if number >= len(systems):
         raise ValueError(f"it names an unknown coordinate system, {number}")
     axes = np.array([_DIRECTIONS[letter] for letter in systems[number]])
-    scene = replace(scene, up=tuple((axes @ _DIRECTIONS["U"]).tolist()))
+    x, y, z = (axes @ _DIRECTIONS["U"]).tolist()
+    scene = replace(scene, up=(x, y, z))
     if np.linalg.det(axes) > 0:
         return scene
     return Similarity(torch.tensor([-1, 1, 1]).diag().double(), torch.zeros(3).double())(scene)

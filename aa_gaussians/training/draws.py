@@ -38,6 +38,5 @@ class Draws:
         views = random.permutation(count).tolist()
         levels = random.choice(self._levels, count)
         levels[random.random(count) < _FINEST_SHARE] = self._levels[0]
-        return list(
-            map(Draw, views, levels.tolist(), map(tuple, random.random((count, 3)).tolist()))
-        )
+        colours = [(red, green, blue) for red, green, blue in random.random((count, 3)).tolist()]
+        return list(map(Draw, views, levels.tolist(), colours))

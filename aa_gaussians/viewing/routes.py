@@ -175,6 +175,6 @@ def _nearest_first(stations: np.ndarray, view: Viewpoint) -> np.ndarray:
         steps = stations[left] - stations[order[-1]]
         steps[:, 3] = (steps[:, 3] + math.pi) % (2 * math.pi) - math.pi
         nearest = _sweeps(steps, view).argmin()
-        order.append(left[nearest])
+        order.append(int(left[nearest]))
         left = np.delete(left, nearest)
     return stations[order]

@@ -46,6 +46,7 @@ def test_help_imports_neither_nerfstudio_nor_viser():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(name in result.stdout for name in ("demo", "check", "view", "export"))
     assert "nerfstudio" not in result.stderr and "viser" not in result.stderr
+    assert "leaked" not in result.stderr
 
 
 @pytest.mark.parametrize(

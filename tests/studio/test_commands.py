@@ -32,6 +32,7 @@ def run_command(*arguments, cwd):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "FutureWarning" not in done.stderr, "the install did not bring aa-gaussians.pth"
+    assert "leaked" not in done.stderr
     return done.stdout
 
 
