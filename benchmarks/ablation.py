@@ -39,9 +39,6 @@ PARTS: dict[str, Any] = {
 
 def score(path: Path, level: int, steps: int, changes: dict[str, Any]) -> dict[str, float]:
     capture = read_capture(path, hold_out_every=HOLD_OUT_EVERY)
-    held_out = slice(HOLD_OUT_EVERY // 2, None, HOLD_OUT_EVERY)
-    capture.evaluation = capture.train[held_out]
-    del capture.train[held_out]
     recipe, options = (
         kind(**{each.name: changes[each.name] for each in fields(kind) if each.name in changes})
         for kind in (Recipe, LoopOptions)
