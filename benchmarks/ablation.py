@@ -33,7 +33,6 @@ PARTS: dict[str, Any] = {
     "means_lr_by_size": 0,
     "l2_lambda": 0,
     "adam_beta2": 0.999,
-    "num_downscales": 0,
 }
 
 
