@@ -46,6 +46,12 @@ def test_help_imports_neither_nerfstudio_nor_viser():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(name in result.stdout for name in ("demo", "check", "view", "export"))
     assert "nerfstudio" not in result.stderr and "viser" not in result.stderr
+
+
+def test_a_command_that_has_loaded_triton_ends_quietly():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-c", "import triton; from aa_gaussians.cli import main; main()"]
+    result = subprocess.run([*command, "--help"], capture_output=True, text=True, check=True)
     assert "leaked" not in result.stderr
 
 
